@@ -1,0 +1,66 @@
+"""The one error that pagefill raises, and the checks that many modules share."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+import torch
+
+
+class PagefillError(ValueError):
+    """A refusal. It names the argument, what came and what is accepted, and nothing has been written."""
+
+
+def refusal(name: str, found: object, accepted: str) -> PagefillError:
+    """The error for an argument, as in `refusal("q", "of rank 2", "[tokens, heads, head size]")`."""
+    return PagefillError(f"{name} is {found}; expected {accepted}")
+
+
+def shown(value: object) -> str:
+    """A short description of anything that a caller may pass."""
+    if isinstance(value, torch.Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"
+
+
+def require_tensor(name: str, value: object, device: torch.device | None = None) -> torch.Tensor:
+    """`value`, if it is a dense tensor, on `device` where one is given, through which no gradient is due."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        raise refusal(name, shown(value), "a dense tensor")
+    if device is not None and value.device != device:
+        raise refusal(name, f"on {value.device}", f"a tensor on {device}, with the others")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise PagefillError(
+            f"{name} requires gradients, and pagefill has no backward pass; "
+            "call it under torch.no_grad() or torch.inference_mode()"
+        )
+    return value
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(name, shown(value), "True or False")
+    return value
+
+
+def require_integer(name: str, value: object, least: int) -> int:
+    if isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]  # while tracing; the operator checks the real one
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < least:
+        raise refusal(name, shown(value), f"an integer of at least {least}")
+    return int(value)
+
+
+def require_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise refusal(name, shown(value), "a number")
+    if not -math.inf < float(value) < math.inf:
+        raise refusal(name, value, "a finite number")
+    return float(value)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise refusal(name, shown(value), f"one of {', '.join(map(repr, choices))}")
+    return value

@@ -1,0 +1,1 @@
+"""Triton kernels that serve every GPU backend. Importing a module here imports Triton."""

@@ -1,0 +1,73 @@
+"""A checked `attention` call, as backends receive it: what layers have in common, and what each brings."""
+
+from typing import NamedTuple
+
+import torch
+
+from pagefill.cache import Cache
+from pagefill.options import Masking
+from pagefill.scales import Scale, ScaleKind
+from pagefill.table import Form, Rule
+
+
+class Problem(NamedTuple):
+    """All that the host knows of a call apart from addresses, numbers and the count of new tokens."""
+
+    device: torch.device
+    q_dtype: torch.dtype
+    out_dtype: torch.dtype
+    q_heads: int
+    cache: Cache
+    alignment: int
+    """The largest power of two, up to 16, that divides the address of every row of q, K and V."""
+    out_alignment: int
+    form: Form
+    run: int
+    rule: Rule
+    masking: Masking
+    capped: bool
+    alibi: bool
+    sink_logits: bool
+    q_scale: ScaleKind
+    k_scale: ScaleKind
+    v_scale: ScaleKind
+    positive: bool
+    """Whether the product of `scale` and those of `q_scale` and `k_scale` that are numbers exceeds 2^-100."""
+    invariant: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads a KV head."""
+        return self.q_heads // self.cache.heads
+
+
+class Operands(NamedTuple):
+    """One layer's tensors and numbers, checked and on the problem's device."""
+
+    q: torch.Tensor
+    """`[T, Hq, D]`"""
+    k: torch.Tensor
+    v: torch.Tensor
+    out: torch.Tensor
+    """`[T, Hq, Dv]`. Every row is written."""
+    lse: torch.Tensor | None
+    """Contiguous fp32 `[T, Hq]`, if wanted. Every row is written; padding rows as rows that see no key."""
+    scale: float
+    softcap: float
+    """Positive, or 0 for none."""
+    sink_logits: torch.Tensor | None
+    """Contiguous fp32 `[Hq]`."""
+    alibi_slopes: torch.Tensor | None
+    """An fp32 view of shape `[B, Hq]`."""
+    q_scale: Scale
+    k_scale: Scale
+    v_scale: Scale
+
+
+class Packing(NamedTuple):
+    """Where the gather path has put each request's keys: key j of request b is row `starts[b] + j`."""
+
+    starts: torch.Tensor
+    """`[B + 1]`, int32 or int64, with any stride."""
+    capacity: int
+    """The rows of the gathered K and V. A request that ends past it was not gathered."""

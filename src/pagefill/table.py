@@ -1,0 +1,100 @@
+"""A batch's metadata in one shape, whichever constructor it came through."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from pagefill.errors import refusal, require_tensor, shown
+
+Form = Literal["block_table", "page_list", "token_table", "varlen"]
+Rule = Literal["none", "mask", "tree_mask", "key_ranges"]
+Integers = torch.Tensor | Sequence[int] | Sequence[Sequence[int]]
+
+
+class Table(NamedTuple):
+    """Tensors are int32 or int64 (masks bool), with any strides. Their contents are not checked here.
+
+    With S the page size, key j of request b lies in slot `page * S + row`:
+
+    | form        | entries      | starts       | where key j is                                 |
+    |-------------|--------------|--------------|------------------------------------------------|
+    | block_table | block_table  |              | page entries[b, j // S], row j % S             |
+    | page_list   | page_indices | kv_indptr    | page entries[starts[b] + j // S], row j % S    |
+    | token_table | req_to_token | req_indices  | slot entries[starts[b], j]                     |
+    | varlen      |              | cu_seqlens_k | slot starts[b] + j                             |
+
+    A request has `kv_lens[b]` keys. Without `kv_lens`, it has its whole span `starts[b + 1] - starts[b]`, of
+    tokens (varlen) or of pages, the last of which holds `last_page_lens[b]` keys (1 to S) if that is given.
+    """
+
+    form: Form
+    cu_seqlens_q: torch.Tensor
+    entries: torch.Tensor | None = None
+    starts: torch.Tensor | None = None
+    kv_lens: torch.Tensor | None = None
+    last_page_lens: torch.Tensor | None = None
+    run: int = 1
+    """A token table's promise: keys `n * run` onwards lie in `run` adjacent slots from a multiple of `run`."""
+    max_kv_tokens: int | None = None
+    rule: Rule = "none"
+    rule_data: torch.Tensor | None = None
+
+    @property
+    def requests(self) -> int:
+        return self.cu_seqlens_q.shape[0] - 1
+
+
+# What callers know each form's `entries` and `starts` as, for messages.
+ENTRIES_NAME = {"block_table": "block_table", "page_list": "page_indices", "token_table": "req_to_token"}
+STARTS_NAME = {"page_list": "kv_indptr", "token_table": "req_indices", "varlen": "cu_seqlens_k"}
+
+
+def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch.Tensor:
+    """`value` as an integer tensor of `shape`, in which a string stands for any size. Tensors are borrowed."""
+    accepted = "int32 or int64 values of shape [" + ", ".join([f"{size}" for size in shape]) + "]"
+    if isinstance(value, torch.Tensor):
+        tensor = require_tensor(name, value)
+    else:
+        tensor = _from_lists(name, value, shape, accepted)
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != len(shape):
+        raise refusal(name, shown(tensor), accepted)
+    for found, wanted in zip(tensor.shape, shape, strict=True):
+        if not isinstance(wanted, str) and found != wanted:
+            raise refusal(name, shown(tensor), accepted)
+    return tensor
+
+
+def as_flags(name: str, value: torch.Tensor | Sequence[bool]) -> torch.Tensor:
+    """`value` as a flat bool tensor."""
+    accepted = "flat bool values, a row-major block a request"
+    if isinstance(value, torch.Tensor):
+        tensor = require_tensor(name, value)
+    else:
+        tensor = _from_lists(name, value, ["n"], accepted)
+        tensor = tensor.bool() if tensor.numel() == 0 else tensor
+    if tensor.dtype != torch.bool or tensor.dim() != 1:
+        raise refusal(name, shown(tensor), accepted)
+    return tensor
+
+
+def _from_lists(name: str, value: object, shape: Sequence[int | str], accepted: str) -> torch.Tensor:
+    if isinstance(value, list | tuple) and shape[1:] and isinstance(shape[1], str):
+        value = _padded(value)
+    try:
+        tensor = torch.tensor(value, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise refusal(name, shown(value), accepted) from error
+    if tensor.numel() == 0:  # an empty list has neither a dtype nor inner sizes
+        inner = [0 if isinstance(size, str) else size for size in shape[tensor.dim() :]]
+        return torch.zeros([*tensor.shape, *inner], dtype=torch.int64, device="cpu")
+    return tensor
+
+
+def _padded(rows: Sequence[object]) -> Sequence[object]:
+    """Lists of unequal length as a rectangle. The filler is no page, so a request that needs it is refused."""
+    lists = [row for row in rows if isinstance(row, list | tuple)]
+    if len(lists) != len(rows):
+        return rows
+    width = max(map(len, lists), default=0)
+    return [[*row, *[-1] * (width - len(row))] for row in lists]
