@@ -35,7 +35,7 @@ class Table(NamedTuple):
     kv_lens: torch.Tensor | None = None
     last_page_lens: torch.Tensor | None = None
     run: int = 1
-    """A token table's promise: keys `n * run` onwards lie in `run` adjacent slots from a multiple of `run`."""
+    """A token table's promise: keys `n * run` on lie in `run` adjacent slots from a multiple of `run`."""
     max_kv_tokens: int | None = None
     rule: Rule = "none"
     rule_data: torch.Tensor | None = None
@@ -50,8 +50,21 @@ ENTRIES_NAME = {"block_table": "block_table", "page_list": "page_indices", "toke
 STARTS_NAME = {"page_list": "kv_indptr", "token_table": "req_indices", "varlen": "cu_seqlens_k"}
 
 
+def named_tensors(table: Table) -> list[tuple[str, torch.Tensor]]:
+    """The tensors that a table has, under the names that callers know."""
+    every = (
+        ("cu_seqlens_q", table.cu_seqlens_q),
+        (ENTRIES_NAME.get(table.form, ""), table.entries),
+        (STARTS_NAME.get(table.form, ""), table.starts),
+        ("kv_lens", table.kv_lens),
+        ("last_page_lens", table.last_page_lens),
+        (table.rule, table.rule_data),
+    )
+    return [(name, tensor) for name, tensor in every if tensor is not None]
+
+
 def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch.Tensor:
-    """`value` as an integer tensor of `shape`, in which a string stands for any size. Tensors are borrowed."""
+    """`value` as an integer tensor of `shape`, where a string stands for any size. Tensors are borrowed."""
     accepted = "int32 or int64 values of shape [" + ", ".join([f"{size}" for size in shape]) + "]"
     if isinstance(value, torch.Tensor):
         tensor = require_tensor(name, value)
@@ -92,7 +105,7 @@ def _from_lists(name: str, value: object, shape: Sequence[int | str], accepted: 
 
 
 def _padded(rows: Sequence[object]) -> Sequence[object]:
-    """Lists of unequal length as a rectangle. The filler is no page, so a request that needs it is refused."""
+    """Lists of unequal length as a rectangle. The filler is no page, so a request that needs it is bad."""
     lists = [row for row in rows if isinstance(row, list | tuple)]
     if len(lists) != len(rows):
         return rows

@@ -1,0 +1,9 @@
+"""Prefill attention read straight from an LLM server's paged KV cache."""
+
+from pagefill.api.attention import attention
+from pagefill.api.explain import explain
+from pagefill.batch import Batch
+from pagefill.cache import vectorized_view
+from pagefill.errors import PagefillError
+
+__all__ = ["Batch", "PagefillError", "attention", "explain", "vectorized_view"]

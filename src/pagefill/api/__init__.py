@@ -1,0 +1,1 @@
+"""The public calls: check the arguments, choose how to run, and run."""

@@ -1,0 +1,116 @@
+"""`attention`, the public call."""
+
+from typing import Literal, TypedDict, Unpack, overload
+
+import torch
+
+from pagefill.api.checks import table_of
+from pagefill.api.launch import attend
+from pagefill.batch import Batch
+from pagefill.scales import Scale
+
+
+class _Options(TypedDict, total=False):
+    causal: bool
+    scale: float | None
+    window: tuple[int, int] | None
+    sink_tokens: int
+    softcap: float | None
+    sink_logits: torch.Tensor | None
+    alibi_slopes: torch.Tensor | None
+    q_scale: Scale | None
+    k_scale: Scale | None
+    v_scale: Scale | None
+    out: torch.Tensor | None
+    invariant: bool
+    backend: str
+    path: str
+
+
+@overload
+def attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    batch: Batch,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> torch.Tensor: ...
+@overload
+def attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    batch: Batch,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+@overload
+def attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    batch: Batch,
+    *,
+    return_lse: bool,
+    **options: Unpack[_Options],
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]: ...
+def attention(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    batch: Batch,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: tuple[int, int] | None = None,
+    sink_tokens: int = 0,
+    softcap: float | None = None,
+    sink_logits: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    invariant: bool = False,
+    backend: str = "auto",
+    path: str = "auto",
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Attention of each request's new tokens over its cached keys, which include the new tokens' own.
+
+    Query i of a request sits at `p = kv_len - q_len + i`. A row that sees no key gives 0, with lse -inf.
+
+    Args:
+        q: `[T, Hq, D]`. Rows past `cu_seqlens_q[-1]` are padding, and give 0.
+        k_cache: `[slots, H, D]`, `[P, S, H, D]` with any outer strides, or vectorized `[P, H, D/x, S, x]`.
+        v_cache: Likewise with `Dv`, or vectorized `[P, H, S/x, Dv, x]`.
+        batch: The requests. Pass the same one to every layer, so that they share its planning.
+        causal: Whether a query sees only keys `j <= p`. A batch's own mask or ranges take its place.
+        scale: Multiplies the scores; `D ** -0.5` by default.
+        window: `(left, right)`: a query sees only `p - left <= j <= p + right`. -1 is no bound.
+        sink_tokens: Keys `j < sink_tokens` are exempt from the window.
+        softcap: Scores become `softcap * tanh(score / softcap)`. None or 0 is off.
+        sink_logits: `[Hq]`. Each joins its head's softmax, and lse, as a key with no value.
+        alibi_slopes: `[Hq]` or `[B, Hq]`. Adds `-slope * |p - j|` to the capped scores.
+        q_scale: Real value = stored value * scale. A number, one element, `[Hq]` or `[T, Hq]`.
+        k_scale: A number, one element, `[H]`, or rank 3 that broadcasts to `[P, S, H]`.
+        v_scale: Likewise.
+        out: `[T, Hq, Dv]` to write to. It has q's dtype; for FP8 q, bf16 (the default), fp16 or fp32.
+        return_lse: Also return the natural log of each softmax's denominator, fp32 `[T, Hq]`.
+        invariant: Make a row's bits depend on its own query and keys alone.
+        backend: "auto", "hopper" or "cpu". A forced one runs or is refused.
+        path: "auto", "direct" (read pages in place) or "gather" (copy them end to end first).
+
+    Returns:
+        `out`, or `(out, lse)`.
+    """
+    keywords = (
+        causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
+        out, return_lse, invariant, backend, path,
+    )  # fmt: skip
+    table_of(batch)
+    out, lse = attend(q, k_cache, v_cache, batch, keywords)
+    return out if lse is None else (out, lse)

@@ -1,0 +1,48 @@
+"""`explain`: how an `attention` call would run, and why."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pagefill.api.attention import attention
+from pagefill.api.call import checked, require_own_memory
+from pagefill.api.checks import Keywords, check_batch, table_of
+from pagefill.api.choice import choose
+from pagefill.batch import Batch
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str
+    path: str
+    build: str
+    """The key of the kernel's build."""
+    reason: str
+    gather_route: str | None
+    """On the gather path, "reuse" if the batch's own indices serve as they are, or else "helper"."""
+
+    def __str__(self) -> str:
+        path = self.path if self.gather_route is None else f"{self.path} ({self.gather_route} route)"
+        return f"backend: {self.backend}\npath:    {path}\nbuild:   {self.build}\nreason:  {self.reason}"
+
+
+def explain(
+    q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, batch: Batch, **keywords: Any
+) -> Explanation:
+    """Which backend, path and kernel build `attention` would use for the same arguments, and why.
+
+    It refuses the arguments that `attention` would, but builds, plans and runs nothing.
+    """
+    bound = inspect.signature(attention).bind(q, k_cache, v_cache, batch, **keywords)
+    bound.apply_defaults()
+    given, table = Keywords(**bound.kwargs), table_of(batch)
+    call = checked(q, k_cache, v_cache, table, given)
+    if given.out is not None:
+        require_own_memory(call, given.out, q, k_cache, v_cache, given)
+    setting = call.setting
+    check_batch(table, q.shape[0], setting.problem)
+    choice = choose(setting, table, q.shape[0])
+    reason = f"{setting.why_backend}; {choice.why}"
+    return Explanation(setting.backend, choice.path, choice.kernel.build, reason, None)

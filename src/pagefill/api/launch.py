@@ -1,0 +1,98 @@
+"""Runs a checked `attention` call, with what its batch has already derived."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from pagefill import env
+from pagefill.api.call import checked, require_own_memory
+from pagefill.api.checks import check_batch
+from pagefill.api.choice import Setting, choose
+from pagefill.api.place import HOST, Place, is_capturing, made_current, place_of
+from pagefill.api.shared import device_table, kept
+from pagefill.backends.base import Kernel
+from pagefill.batch import Batch
+from pagefill.problem import Operands
+from pagefill.table import Table
+
+
+class Launch(NamedTuple):
+    """All that like layers of one batch need in one place, so that a warm call looks up one thing."""
+
+    kernel: Kernel
+    table: Table
+    plan: torch.Tensor
+    scratch: torch.Tensor | None
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    batch: Batch,
+    keywords: tuple[Any, ...],
+    lse: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`out`, and lse if it is wanted. This runs for every layer, and is written for speed."""
+    table = batch._table
+    call = checked(q, k, v, table, keywords)
+    place = place_of(q.get_device())
+    if place is None:
+        with made_current(q.device):
+            return attend(q, k, v, batch, keywords, lse)
+
+    setting, (scale, softcap, q_scale, k_scale, v_scale), _ = call
+    sink_logits, slopes, q_tensor, k_tensor, v_tensor, out, return_lse = keywords[5:12]
+    problem = setting.problem
+    tokens, heads, cache = q.shape[0], problem.q_heads, problem.cache
+    if out is None:
+        out = torch.empty(tokens, heads, cache.value_size, dtype=problem.out_dtype, device=problem.device)
+    else:
+        require_own_memory(call, out, q, k, v, keywords)
+    if return_lse and lse is None:
+        lse = torch.empty(tokens, heads, dtype=torch.float32, device=problem.device)
+
+    if (env.checks_tables() and not is_capturing(place)) or (tokens == 0 and place is HOST):
+        from pagefill.contents import check_table
+
+        check_batch(table, tokens, problem)
+        check_table(table, tokens, cache, problem.masking)
+    if tokens == 0:
+        check_batch(table, tokens, problem)
+        choose(setting, table, tokens)  # what would be refused with tokens is refused without
+        return out, lse
+
+    launch = batch._derived.get((setting, tokens, place))
+    if launch is None:
+        launch = batch._derived[setting, tokens, place] = _prepare(batch, setting, tokens, place)
+    kernel, table, plan, scratch = launch
+
+    if sink_logits is not None:
+        sink_logits = sink_logits.float().contiguous()
+    if slopes is not None:
+        slopes = slopes.float().expand(table.requests, heads)
+    if q_scale is None:
+        q_scale = _spread(q_tensor, tokens, heads)
+    if k_scale is None:
+        k_scale = _spread(k_tensor, cache.pages, cache.page_size, cache.heads)
+    if v_scale is None:
+        v_scale = _spread(v_tensor, cache.pages, cache.page_size, cache.heads)
+    operands = Operands(q, k, v, out, lse, scale, softcap, sink_logits, slopes, q_scale, k_scale, v_scale)
+    kernel.run(operands, table, plan, scratch)
+    return out, lse
+
+
+def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launch:
+    check_batch(batch._table, tokens, setting.problem)
+    path, _, kernel = choose(setting, batch._table, tokens)
+    table = device_table(batch, setting.problem.device, place)
+    planner = kernel.planner
+    plan = kept(batch, (planner, tokens, path, place), lambda: planner.plan(table, tokens, None))
+    return Launch(kernel, table, plan, kept(batch, ("scratch", kernel.scratch_key, place), kernel.scratch))
+
+
+def _spread(scale: torch.Tensor, *shape: int) -> torch.Tensor:
+    """A checked scale as backends take it: fp32 of `shape`, with stride 0 where shared."""
+    if scale.dtype is not torch.float32:
+        scale = scale.float()
+    return (scale if scale.dim() <= len(shape) else scale.reshape(1)).expand(*shape)
