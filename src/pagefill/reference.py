@@ -44,7 +44,7 @@ def attention(
     return_lse: bool = False,
     rows: torch.Tensor | Sequence[int] | slice | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """What `pagefill.attention` should give, in float64 on `q`'s device. It expects arguments that call takes.
+    """What `pagefill.attention` should give for arguments that it accepts, in float64 on `q`'s device.
 
     `rows` picks token rows of `q`, and the result then has only those. Working memory is one KV head of one
     request, and a bounded block of scores.

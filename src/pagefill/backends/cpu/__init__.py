@@ -1,0 +1,17 @@
+"""The CPU backend: PyTorch operators over bounded blocks of keys."""
+
+import torch
+
+from pagefill.backends.cpu.kernel import CpuKernel
+from pagefill.backends.cpu.planner import CpuPlanner
+from pagefill.problem import Problem
+
+__all__ = ["kernel_for", "unavailable"]
+
+
+def unavailable(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else f"it takes tensors on the CPU, and these are on {device}"
+
+
+def kernel_for(problem: Problem, source: Problem) -> CpuKernel:
+    return CpuKernel(problem, CpuPlanner(source.cache.pages, source.cache.page_size, source.masking))

@@ -1,0 +1,181 @@
+"""Walks each request in tiles of rows, and each tile in blocks of keys."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch.nn.functional import pad
+
+from pagefill.backends.cpu.planner import CpuPlanner, read_plan
+from pagefill.backends.cpu.pool import Pool
+from pagefill.backends.cpu.softmax import Merger, Part, explicit, fused
+from pagefill.cache import FP8, dtype_name
+from pagefill.contents import Request
+from pagefill.problem import Operands, Problem
+from pagefill.sight import Sight, indices, pieces
+from pagefill.table import Table
+
+Method = Literal["fused", "explicit", "invariant"]
+
+# Rows a tile and keys a block. The fused kernel tiles further by itself; the others hold all of these scores.
+_TILES: dict[Method, tuple[int, int]] = {
+    "fused": (2048, 2048),
+    "explicit": (128, 512),
+    "invariant": (64, 256),
+}
+# Where windows or rules cut through blocks, a shorter tile spends less on keys that few of its rows see.
+_MASKED_ROWS = 256
+
+
+class CpuKernel:
+    scratch_key = None
+
+    def __init__(self, problem: Problem, planner: CpuPlanner) -> None:
+        self.problem, self.planner = problem, planner
+        cache = problem.cache
+        fusable = problem.positive and cache.head_size == cache.value_size
+        self.method: Method = "fused" if fusable and not (problem.capped or problem.alibi) else "explicit"
+        if problem.invariant:
+            self.method = "invariant"
+        self.rows, self.keys = _TILES[self.method]
+        if problem.masking.windowed or problem.rule != "none":
+            self.rows = min(self.rows, _MASKED_ROWS)
+
+    @property
+    def build(self) -> str:
+        problem, cache = self.problem, self.problem.cache
+        return (
+            f"cpu {self.method} {self.rows}x{self.keys} q={dtype_name(problem.q_dtype)} "
+            f"kv={dtype_name(cache.dtype)} d={cache.head_size}/{cache.value_size} group={problem.group} "
+            f"{cache.layout} page={cache.page_size} {problem.form}"
+        )
+
+    def scratch(self) -> None:
+        return None
+
+    def run(self, operands: Operands, table: Table, plan: torch.Tensor, scratch: torch.Tensor | None) -> None:
+        layer, end = _Layer(self, operands, table), 0
+        with torch.autocast("cpu", enabled=False):
+            for request in read_plan(plan):
+                sight = request.sight(table, self.problem.masking)
+                for rows in pieces(range(request.q_len), self.rows):
+                    layer.attend(request, sight, rows)
+                end = request.q_start + request.q_len
+        layer.store(slice(end, None), None)
+
+
+class _Layer:
+    """One call's work."""
+
+    def __init__(self, kernel: CpuKernel, operands: Operands, table: Table) -> None:
+        self._kernel, self._operands, self._table = kernel, operands, table
+        cache = self._cache = kernel.problem.cache
+        self._heads = (cache.heads, kernel.problem.group)
+        self._k = Pool(operands.k, operands.k_scale, cache, values=False)
+        self._v = Pool(operands.v, operands.v_scale, cache, values=True)
+
+        # Scaled values would be rounded again in 16 bits, so they are worked on in fp32.
+        scales = (operands.q_scale, operands.k_scale, operands.v_scale)
+        scaled = cache.dtype in FP8 or any(isinstance(scale, torch.Tensor) or scale != 1 for scale in scales)
+        self._dtype = cache.dtype if kernel.method == "fused" and not scaled else torch.float32
+
+    def attend(self, request: Request, sight: Sight, rows: range) -> None:
+        tokens = slice(request.q_start + rows.start, request.q_start + rows.stop)
+        walk = self._fixed_parts if self._kernel.method == "invariant" else self._parts
+        parts = walk(self._queries(tokens), request, sight, rows)
+        first = next(parts, None)
+        if first is None:
+            return self.store(tokens, None)
+        merger = Merger(first)
+        for part in parts:
+            merger.add(part)
+        if self._operands.sink_logits is not None:
+            sinks = self._operands.sink_logits.view(*self._heads, 1)
+            merger.add(Part(sinks.new_zeros(()), sinks))
+        out, lse = merger.result()
+        self.store(tokens, Part(out[:, :, : len(rows)], lse[:, :, : len(rows)]))
+
+    def store(self, tokens: slice, result: Part | None) -> None:
+        """Write these rows of `out` and `lse`; without a result, as rows that see no key."""
+        out, lse, sinks = self._operands.out, self._operands.lse, self._operands.sink_logits
+        if result is None:
+            out[tokens] = 0
+            if lse is not None:
+                lse[tokens] = -torch.inf if sinks is None else sinks
+        else:
+            out[tokens].unflatten(1, self._heads).copy_(result.out.permute(2, 0, 1, 3))
+            if lse is not None:
+                lse[tokens].unflatten(1, self._heads).copy_(result.lse.permute(2, 0, 1))
+
+    def _queries(self, tokens: slice) -> torch.Tensor:
+        """Real values `[H, group, rows, D]`."""
+        q, scale = self._operands.q[tokens].to(self._dtype), self._operands.q_scale
+        if isinstance(scale, torch.Tensor):
+            q = q * scale[tokens].unsqueeze(-1)
+        elif scale != 1:
+            q = q * scale
+        if self._operands.scale < 0:  # the fused kernel's scale must be positive
+            q = -q
+        return q.unflatten(1, self._heads).permute(1, 2, 0, 3).contiguous()
+
+    def _parts(self, q: torch.Tensor, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
+        """Blocks cut to what the rows see. A key that none of them sees is left out, so it is never read."""
+        is_fused = self._kernel.method == "fused"
+        scale, softcap = abs(self._operands.scale), self._operands.softcap
+        for keys, shape in sight.blocks(rows, self._kernel.keys):
+            visible, bias, seen = None, self._alibi(request, sight, rows, keys), None
+            if shape == "ragged" or (shape == "triangle" and not is_fused):
+                visible = sight.visible(rows, keys)
+                seen = _seen_columns(visible)
+                if seen is not None:
+                    if len(seen) == 0:
+                        continue
+                    visible, bias = visible[:, seen], None if bias is None else bias[..., seen]
+            k, v = self._read(request, keys, seen)
+            if is_fused:
+                yield fused(q, k, v, scale, visible, shape == "triangle")
+            else:
+                yield explicit(q, k, v, scale, softcap, bias, visible)
+
+    def _fixed_parts(self, q: torch.Tensor, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
+        """Blocks of one shape at absolute positions, filled out with zeros, so a row's sums never vary."""
+        width, spare_rows = self._kernel.keys, self._kernel.rows - len(rows)
+        q = pad(q, (0, 0, 0, spare_rows))
+        spans = sight.spans(rows)
+        for start in sorted({n for span in spans for n in range(span[0] // width * width, span.stop, width)}):
+            keys = range(start, min(start + width, request.kv_len))
+            visible, bias = sight.visible(rows, keys), self._alibi(request, sight, rows, keys)
+            seen = visible.any(0).nonzero().flatten()
+            if len(seen) == 0:
+                continue
+            k, v = (
+                x.new_zeros(len(x), width, x.shape[2]).index_copy_(1, seen, x)
+                for x in self._read(request, keys, seen)
+            )
+            spare = (0, width - len(keys), 0, spare_rows)
+            visible, bias = pad(visible, spare), None if bias is None else pad(bias, spare)
+            yield explicit(q, k, v, abs(self._operands.scale), self._operands.softcap, bias, visible)
+
+    def _read(
+        self, request: Request, keys: range, columns: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """K and V of `keys`, or of those of them that `columns` picks."""
+        slots: torch.Tensor | range
+        if columns is None and self._table.form == "varlen":
+            slots = range(request.start + keys.start, request.start + keys.stop)
+        else:
+            picked = indices(keys) if columns is None else keys.start + columns
+            slots = request.slots(self._table, picked, self._cache.page_size)
+        return self._k.read(slots, self._dtype), self._v.read(slots, self._dtype)
+
+    def _alibi(self, request: Request, sight: Sight, rows: range, keys: range) -> torch.Tensor | None:
+        if self._operands.alibi_slopes is None:
+            return None
+        slopes = self._operands.alibi_slopes[request.number].reshape(*self._heads, 1, 1)
+        return -slopes * sight.offsets(rows, keys).abs_()
+
+
+def _seen_columns(visible: torch.Tensor) -> torch.Tensor | None:
+    """Which columns some row sees, or None if all are seen."""
+    seen = visible.any(0)
+    return None if seen.all() else seen.nonzero().flatten()
