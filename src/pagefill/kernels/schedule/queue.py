@@ -1,0 +1,108 @@
+"""Writes the header, records and merges: long records, then the pieces of their tails, then short records.
+
+Every program makes the same decisions for itself, which saves a launch, and writes its share of the records.
+"""
+
+import triton.language as tl
+
+from pagefill.kernels.schedule.balance import COST, cut_late_records
+from pagefill.kernels.schedule.language import inline, kernel
+from pagefill.kernels.schedule.words import FAR, HEADER, MERGE, RECORD
+
+
+@inline
+def tally(steps: tl.tensor, tiles: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many records have at least `least` steps, and their steps in all. `steps` is sorted, downwards."""
+    count = tl.zeros([], tl.int32)
+    total = tl.zeros([], tl.int64)
+    first = tl.zeros([], tl.int32)
+    while count == first:
+        index = first + tl.arange(0, 4096)
+        length = tl.load(steps + index, index < tiles, other=0)
+        count += tl.sum((length >= least).to(tl.int32), 0)
+        total += tl.sum(tl.where(length >= least, length, 0).to(tl.int64), 0)
+        first += 4096
+    return count, total
+
+
+@kernel
+def write_queue(
+    plan: tl.tensor,
+    drafts: tl.tensor,
+    steps: tl.tensor,  # of the drafts, in `order`
+    order: tl.tensor,
+    tiles: tl.int32,
+    most_parts: tl.int32,
+    merges_at: tl.int32,
+    sights_at: tl.int32,
+    bits_at: tl.int32,
+    heads: tl.int32,
+    workers: tl.int32,
+    WORKERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    records, total = tally(steps, tiles, 1)
+    mean = tl.minimum(tl.cdiv((total + records * COST.ITEM) * heads, workers), FAR // 2).to(tl.int32)
+    least = tl.maximum(mean // COST.LONG + 1 - COST.ITEM, 2 * COST.LEAST)
+    long, _ = tally(steps, tl.where((most_parts > 1) & (mean < FAR // 2), tiles, 0), least)
+    late, tail, pieces = cut_late_records(steps, long, mean, heads, workers, most_parts, WORKERS)
+
+    cut = pieces > 0
+    parts = tl.where(cut, pieces + 1, 0)
+    merge = tl.cumsum(cut.to(tl.int32), 0) - 1
+    part_stop = tl.cumsum(parts, 0)
+    added = tl.sum(pieces, 0)
+    merges = tl.sum(cut.to(tl.int32), 0)
+
+    if tl.program_id(0) == 0:
+        tl.store(plan + HEADER.RECORDS, records + added)
+        tl.store(plan + HEADER.MERGES, merges)
+        tl.store(plan + HEADER.MERGES_AT, merges_at)
+        tl.store(plan + HEADER.SIGHTS_AT, sights_at)
+        tl.store(plan + HEADER.BITS_AT, bits_at)
+        source = drafts + tl.load(order + late, cut, other=0) * RECORD.WORDS
+        target = plan + merges_at + merge * MERGE.WORDS
+        tl.store(target + MERGE.Q_START, tl.load(source + RECORD.Q_START, cut), cut)
+        tl.store(target + MERGE.Q_LEN, tl.load(source + RECORD.Q_LEN, cut), cut)
+        tl.store(target + MERGE.FIRST_ROW, tl.load(source + RECORD.FIRST_ROW, cut), cut)
+        tl.store(target + MERGE.FIRST_PART, part_stop - parts, cut)
+        tl.store(target + MERGE.PARTS, parts, cut)
+
+    # Jobs below `records` copy a record that stays whole. The others each write a part.
+    word = tl.arange(0, 32)[None, :]
+    for first in range(tl.program_id(0) * BLOCK, records + added + merges, tl.num_programs(0) * BLOCK):
+        job = first + tl.arange(0, BLOCK)
+        part = job - records
+        whole = part < 0
+        owner = tl.zeros([BLOCK], tl.int32)
+        wanted = job < records + added + merges
+        for others in range(0, tl.where(merges > 0, workers, 0), 16):
+            other = others + tl.arange(0, 16)
+            owner += tl.sum((tl.gather(part_stop, other, 0)[:, None] <= part[None, :]).to(tl.int32), 0)
+            replaced = tl.gather(tl.where(cut, late, -1), other, 0)[:, None] == job[None, :]
+            wanted &= tl.sum(replaced.to(tl.int32), 0) == 0
+        owner = tl.where(wanted, owner, 0)
+        record = tl.where(whole, job, tl.gather(late, owner, 0))
+        its_merge = tl.gather(merge, owner, 0)
+        its_tail = tl.gather(tail, owner, 0)
+        its_pieces = tl.maximum(tl.gather(pieces, owner, 0), 1)
+
+        # Piece -1 is the head. The first `spare` pieces take a step more than the others.
+        piece = part - tl.gather(part_stop - parts, owner, 0) - 1
+        head = tl.load(steps + record, wanted, other=0) - its_tail
+        spare = its_tail % its_pieces
+        size = its_tail // its_pieces
+        first_step = tl.where(piece < 0, 0, head + piece * size + tl.minimum(piece, spare))
+        length = tl.where(piece < 0, head, size + (piece < spare).to(tl.int32))
+        place = tl.where(piece < 0, record, long + part - its_merge - 1)
+        place = tl.where(whole, tl.where(job < long, job, job + added), place)
+
+        copied = wanted[:, None] & (word < RECORD.BASE + 2)
+        draft = drafts + tl.load(order + record, wanted, other=0) * RECORD.WORDS
+        words = tl.load(draft[:, None] + word, copied)
+        changed = tl.where(word == RECORD.FIRST_STEP, first_step[:, None], words)
+        changed = tl.where(word == RECORD.STEPS, length[:, None], changed)
+        changed = tl.where(word == RECORD.PART, part[:, None], changed)
+        changed = tl.where(word == RECORD.MERGE, its_merge[:, None], changed)
+        words = tl.where(whole[:, None], words, changed)
+        tl.store(plan + HEADER.WORDS + place[:, None] * RECORD.WORDS + word, words, copied)
