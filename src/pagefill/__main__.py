@@ -1,0 +1,7 @@
+"""`python -m pagefill`."""
+
+import sys
+
+from pagefill.cli import main
+
+sys.exit(main())

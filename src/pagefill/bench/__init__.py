@@ -1,0 +1,1 @@
+"""The benchmark behind `pagefill bench`: workloads, their inputs, fair timing and the peers."""

@@ -1,0 +1,147 @@
+"""Seeded tensors for a setup, and the error of an output over them."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import pagefill
+from pagefill import reference
+from pagefill.bench.workloads import FP8, Setup
+from pagefill.cache import VECTOR_BYTES
+from pagefill.errors import refusal
+
+FP8_SCALE = 1 / 32
+"""Real value = stored value * this. Puts normal values well inside the range of e4m3."""
+
+_SPARE_PAGES = 3
+_SAMPLED_REQUESTS = 8
+_SAMPLED_ROWS = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """What every contender is given. Tables are int32, on the device."""
+
+    setup: Setup
+    q: torch.Tensor
+    """`[T, Hq, D]`"""
+    k: torch.Tensor
+    """`[P, S, H, D]`, whatever the setup's layout."""
+    v: torch.Tensor
+    cu_seqlens_q: torch.Tensor
+    kv_lens: torch.Tensor
+    block_table: torch.Tensor
+    kv_indptr: torch.Tensor
+    """With the next two, the same table as a page list."""
+    page_indices: torch.Tensor
+    last_page_lens: torch.Tensor
+
+    @functools.cached_property
+    def caches(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """K and V in the setup's layout."""
+        if self.setup.layout == "vectorized":
+            return vectorized(self.k, self.v)
+        return (self.k[:, 0], self.v[:, 0]) if self._token_list else (self.k, self.v)
+
+    @property
+    def _token_list(self) -> bool:
+        """Whether this is SGLang's form: a list of slots in a `[slots, H, D]` pool."""
+        return self.setup.table == "page_list" and self.setup.page_size == 1
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `attention` that the result depends on."""
+        options: dict[str, Any] = {}
+        if self.setup.window:
+            options["window"] = (self.setup.window - 1, 0)
+        if self.setup.q_dtype == FP8:
+            options["q_scale"] = FP8_SCALE
+        if self.setup.kv_dtype == FP8:
+            options["k_scale"] = options["v_scale"] = FP8_SCALE
+        return options
+
+    def batch(self) -> pagefill.Batch:
+        """A new batch, which has derived nothing yet."""
+        cu_q, bound = self.cu_seqlens_q, self.setup.kv_tokens
+        if self.setup.table == "block_table":
+            return pagefill.Batch.from_block_table(cu_q, self.block_table, self.kv_lens, max_kv_tokens=bound)
+        last = None if self._token_list else self.last_page_lens
+        return pagefill.Batch.from_page_list(
+            cu_q, self.kv_indptr, self.page_indices, last, max_kv_tokens=bound
+        )
+
+    def blank_output(self) -> torch.Tensor:
+        """NaN, so that a row left unwritten shows in the error."""
+        shape = (*self.q.shape[:2], self.setup.value_size)
+        return torch.full(shape, torch.nan, dtype=self.setup.out_dtype, device=self.q.device)
+
+    def slots(self, request: int) -> torch.Tensor:
+        """Where each of a request's keys lies in `k.flatten(0, 1)`."""
+        size = self.setup.page_size
+        positions = torch.arange(self.setup.requests[request][1], device=self.q.device)
+        return self.block_table[request, positions // size].long() * size + positions % size
+
+    def error(self, out: torch.Tensor) -> float:
+        """The relative error against float64, over sampled rows, of the worst sampled request."""
+        rows, counts, expected = self._sample
+        pairs = zip(out[rows].double().split(counts), expected.split(counts), strict=True)
+        return torch.stack([(found - want).norm() / want.norm() for found, want in pairs]).max().item()
+
+    @functools.cached_property
+    def _sample(self) -> tuple[torch.Tensor, list[int], torch.Tensor]:
+        """Rows of q, how many of them each request has, and the reference's output for them."""
+        spans = list(itertools.pairwise(self.cu_seqlens_q.tolist()))
+        samples = [
+            torch.linspace(start, end - 1, _SAMPLED_ROWS).long().unique()
+            for start, end in spans[:: -(-len(spans) // _SAMPLED_REQUESTS)]
+        ]
+        rows = torch.cat(samples).to(self.q.device)
+        expected = reference.attention(self.q, self.k, self.v, self.batch(), rows=rows, **self.options)
+        return rows, [len(sample) for sample in samples], expected
+
+
+def vectorized(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Copies of a `[P, S, H, D]` pair in the vectorized layout."""
+    x = VECTOR_BYTES // k.element_size()
+    if k.shape[1] % x:
+        raise refusal("The page size", k.shape[1], f"a multiple of {x} in the vectorized layout")
+    return (
+        k.unflatten(3, (-1, x)).permute(0, 2, 3, 1, 4).contiguous(),
+        v.unflatten(1, (-1, x)).permute(0, 3, 1, 4, 2).contiguous(),
+    )
+
+
+def make_inputs(setup: Setup, device: torch.device) -> Inputs:
+    """Normal values in shuffled pages. Setups that differ only in dtype or options get the same values."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        if dtype == FP8:
+            return normal(torch.bfloat16, *shape).div_(FP8_SCALE).to(FP8)
+        return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+    def integers(values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    new, totals = map(list, zip(*setup.requests, strict=True))
+    counts = [-(-total // setup.page_size) for total in totals]
+    pool = (sum(counts) + _SPARE_PAGES, setup.page_size, setup.kv_heads)
+    pages = torch.randperm(pool[0], device=device, generator=generator)[_SPARE_PAGES:].int()
+    q = normal(setup.q_dtype, setup.new_tokens, setup.q_heads, setup.head_size)
+    k = normal(setup.kv_dtype, *pool, setup.head_size)
+    v = k[..., : setup.value_size] if setup.latent else normal(setup.kv_dtype, *pool, setup.value_size)
+    return Inputs(
+        setup,
+        q,
+        k,
+        v,
+        cu_seqlens_q=integers([0, *itertools.accumulate(new)]),
+        kv_lens=integers(totals),
+        block_table=torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True),
+        kv_indptr=integers([0, *itertools.accumulate(counts)]),
+        page_indices=pages,
+        last_page_lens=integers([(total - 1) % setup.page_size + 1 for total in totals]),
+    )

@@ -1,0 +1,232 @@
+"""The benchmark's counting, timing logic and reports. No test here depends on how fast anything runs."""
+
+import contextlib
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import pagefill
+from pagefill.bench import layers, peers, runner, timing, workloads
+from pagefill.bench.inputs import make_inputs
+from pagefill.bench.results import Settings
+from pagefill.bench.timing import Effort, Timer
+from pagefill.bench.workloads import WORKLOADS, Setup, Workload
+from pagefill.cli import bench, main
+
+CPU = torch.device("cpu")
+BRIEF = Effort(rounds=1, milliseconds=0.0)
+SMALL = Setup(((5, 40), (1, 17), (24, 24)), 4, 2, 16, 64, 64)
+SDPA = peers.PEERS["sdpa"].contenders
+
+
+def measure(workload, **settings):
+    return runner.measure(workload, Settings(CPU, effort=BRIEF, **settings))
+
+
+def rows_of(result):
+    return {row.name: row for row in result.rows}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that moves only when told to, in milliseconds."""
+    state = SimpleNamespace(ms=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: state.ms / 1e3))
+    return state
+
+
+@pytest.mark.parametrize("window", [None, 1, 8, 30, 1000])
+def test_work_is_counted_over_visible_keys(window):
+    setup = replace(SMALL, value_size=32, window=window)
+    pairs = keys = 0
+    for new, total in setup.requests:
+        distance = torch.arange(total - new, total)[:, None] - torch.arange(total)
+        visible = (distance >= 0) & (distance < (window or total))
+        pairs, keys = pairs + int(visible.sum()), keys + int(visible.any(0).sum())
+    assert setup.flops == 2 * (64 + 32) * 4 * pairs
+    assert setup.bytes == 2 * (64 + 32) * (2 * keys + 4 * 30)
+
+
+def test_core_shapes_stay_comparable_between_releases():
+    core = {workload.name: workload.setup for workload in workloads.select(["core"])}
+    assert len(core) == 10
+    assert (core["many-short"].kv_tokens, core["mixed"].kv_tokens) == (37472, 614957)
+
+
+def test_selection_by_name_group_and_pattern():
+    names = [workload.name for workload in workloads.select(["verify", "long-*", "pages", "verify"])]
+    assert names == ["verify", "long-128k", "long-256k", "page-sizes"]
+    with pytest.raises(pagefill.PagefillError, match="'longest'"):
+        workloads.select(["longest"])
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in WORKLOADS if "paths" not in name or name.endswith("-4096")]
+)
+def test_every_workload_runs_when_shrunk(name):
+    workload = WORKLOADS[name].shrunk(512)
+    result = measure(workload)
+    assert result.failures == {}
+    assert len(result.rows) == (3 if workload.layers else len(workload.variants))
+    if workload.baseline:
+        assert {row.versus for row in result.rows} == {workload.baseline, None}
+    if workload.layers:
+        assert len(result.figures) == 15
+
+
+def test_rebuilt_indices_are_each_requests_slots():
+    inputs = make_inputs(replace(SMALL, page_size=1, table="page_list"), CPU)
+    slots, bounds = layers.rebuilt_indices(inputs)
+    assert slots.tolist() == torch.cat([inputs.slots(request) for request in range(3)]).tolist()
+    assert bounds.tolist() == [0, 40, 57, 81]
+
+
+def test_race_takes_off_what_a_replay_spends_once(clock):
+    def run(calls):
+        clock.ms += 0.5 + 2 * calls
+
+    timer = timing.graph_timer(run, CPU, Effort())
+    assert timer.calls > 1
+    (found,) = timing.race({"a": timer._replace(once_ms=0.5)}, CPU, Effort()).values()
+    assert found == pytest.approx((2, 0), abs=1e-9)
+
+
+def test_race_shuffles_and_times_only_warm_runs(clock):
+    order = []
+
+    def replay(name):
+        clock.ms += 1 if order[-1:] == [name] else 100
+        order.append(name)
+
+    timers = {name: Timer(lambda name=name: replay(name), calls=1, replays=1) for name in "abc"}
+    timings = timing.race(timers, CPU, Effort(rounds=8))
+    assert [found.ms for found in timings.values()] == pytest.approx([1, 1, 1])
+    assert len({tuple(order[start : start + 6]) for start in range(0, 48, 6)}) > 1
+
+
+def test_gpu_timing_replays_a_graph_between_events(clock, monkeypatch):
+    """Against stand-ins for CUDA's graphs and events, in which each launch takes 5 ms."""
+    capturing, host_runs = [], []
+
+    class Graph(list):
+        def replay(self):
+            clock.ms += sum(self)
+
+    class Event(SimpleNamespace):
+        def record(self):
+            self.ms = clock.ms
+
+        def synchronize(self):
+            self.done = True
+
+        def elapsed_time(self, end):
+            assert self.enable_timing and end.done
+            return end.ms - self.ms
+
+    @contextlib.contextmanager
+    def capture(graph):
+        capturing.append(graph)
+        yield
+        capturing.pop()
+
+    def run(calls):
+        host_runs.append(calls)
+        if capturing:
+            capturing[0].append(5 * calls)
+        else:
+            clock.ms += 5 * calls
+        return "the output"
+
+    fakes = {"CUDAGraph": Graph, "Event": Event, "graph": capture}
+    for name, fake in {**fakes, "stream": contextlib.nullcontext, "current_stream": object}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    gpu = torch.device("cuda")
+    timer = timing.graph_timer(run, gpu, Effort())
+    assert timing.race({"a": timer}, gpu, Effort())["a"].ms == 5
+    assert timer.replay() == "the output"
+    assert host_runs == [1, 1, 3]
+
+
+def test_ratios_are_to_the_fastest_peer_and_not_to_a_guest(clock, monkeypatch):
+    def taking(ms, action):
+        def run(*arguments, **keywords):
+            clock.ms += ms
+            return action(*arguments, **keywords)
+
+        return run
+
+    def peer(ms):
+        return lambda inputs: taking(ms, peers.contiguous_sdpa(inputs))
+
+    monkeypatch.setattr(pagefill, "attention", taking(3, pagefill.attention))
+    monkeypatch.setattr(runner.Call, "planning_ms", lambda _: 0.0)
+    rivals = {"peers": {"slow": peer(9), "fast": peer(6)}, "guests": {"guest": peer(1)}}
+    rows = rows_of(measure(Workload("small", "", {"pagefill": SMALL}), **rivals))
+    assert (rows["pagefill"].versus, rows["fast"].versus) == ("fast", None)
+    assert (rows["pagefill"].time_ratio, rows["pagefill"].rate_ratio) == pytest.approx((0.5, 2))
+    assert rows["pagefill"].tflops == pytest.approx(SMALL.flops / 3e9)
+    assert all(row.error < 1e-2 for row in rows.values())
+
+
+def test_layouts_and_paths_race_each_with_its_own_baseline():
+    workload = Workload("small", "", {"window": replace(SMALL, window=4), "full": SMALL}, "full")
+    rows = rows_of(measure(workload, layouts=["linear", "vectorized"], paths=["direct", "gather"]))
+    assert len(rows) == 8
+    assert rows["window vectorized gather"].versus == "full vectorized gather"
+    assert all(name.endswith(row.path) for name, row in rows.items())
+
+
+def test_refusals_cost_only_their_own_rows():
+    def refuse(inputs):
+        raise ImportError("not here")
+
+    variants = {"good": SMALL, "bad": replace(SMALL, page_size=3, layout="vectorized")}
+    result = measure(Workload("small", "", variants), peers={"missing": refuse, **SDPA})
+    assert list(rows_of(result)) == ["good", *SDPA]
+    assert result.absent == {"missing": "ImportError: not here"}
+    assert list(result.failures) == ["bad"]
+
+
+def test_cudnn_peer_computes_the_same_attention(monkeypatch):
+    monkeypatch.setattr(torch.nn.attention, "sdpa_kernel", contextlib.nullcontext)
+    inputs = make_inputs(replace(SMALL, requests=((24, 24),) * 2), CPU)
+    assert inputs.error(peers.gather_then_cudnn(inputs)()) < 1e-2
+
+
+def test_building_ahead_reaches_both_paths_without_any_work(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        pagefill, "attention", lambda q, k, v, batch, **keywords: calls.append((keywords["path"], batch))
+    )
+    runner.build_ahead(workloads.select(["long-*"]), Settings(CPU))
+    assert [path for path, _ in calls] == ["direct", "gather"]
+    assert not any(batch._table.cu_seqlens_q.any() for _, batch in calls)
+
+
+def test_command_writes_json_and_takes_further_contenders(tmp_path, capsys):
+    file = tmp_path / "results.json"
+    flags = ["cpu-mixed", "--backend=cpu", "--shrink=64", "--rounds=1", f"--json={file}"]
+    assert bench.main(flags, {"mine": peers.contiguous_sdpa}) == 0
+    report = json.loads(file.read_text())
+    assert (report["version"], report["shrink"]) == (1, 64)
+    assert [row["name"] for row in report["results"][0]["rows"]] == ["pagefill", *SDPA, "mine"]
+    assert "lengths divided by 64" in capsys.readouterr().out
+
+
+def test_wrong_result_fails_the_command_and_keeps_the_other_workloads(tmp_path, capsys, monkeypatch):
+    attention = pagefill.attention
+
+    def skips_bf16(q, *operands, **keywords):
+        return keywords["out"] if q.dtype == torch.bfloat16 else attention(q, *operands, **keywords)
+
+    skips_bf16.__wrapped__ = attention
+    monkeypatch.setattr(pagefill, "attention", skips_bf16)
+    file = tmp_path / "results.json"
+    flags = ["--backend=cpu", "--shrink=64", "--rounds=1", "--peers=none", f"--json={file}"]
+    assert main(["bench", "cpu-long-bf16", "cpu-long", *flags]) == 1
+    bad, good = json.loads(file.read_text(), parse_constant=pytest.fail)["results"]
+    assert "wrong result" in bad["failures"]["pagefill"] and good["failures"] == {}
+    assert "failed: cpu-long-bf16\n" in capsys.readouterr().out
