@@ -3,7 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -100,7 +100,7 @@ class Inputs:
         ]
         rows = torch.cat(samples).to(self.q.device)
         expected = reference.attention(self.q, self.k, self.v, self.batch(), rows=rows, **self.options)
-        return rows, [len(sample) for sample in samples], expected
+        return rows, [len(sample) for sample in samples], cast(torch.Tensor, expected)
 
 
 def vectorized(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,6 +7,7 @@ import os
 import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -29,9 +30,9 @@ def _flag(text: str) -> bool:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_list(*names: str, default: list[object], **keywords: object) -> None:
+    def add_list(*names: str, default: Sequence[object], **keywords: Any) -> None:
         shown = " ".join(map(str, default)).lower()
-        parser.add_argument(*names, nargs="+", default=default, help=f"default: {shown}", **keywords)  # type: ignore[arg-type]
+        parser.add_argument(*names, nargs="+", default=default, help=f"default: {shown}", **keywords)
 
     add_list("-c", "--causal", type=_flag, default=[False, True])
     add_list("-l", "--logits_soft_cap", type=float, default=[0.0, 30.0])
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("-t", "--lookup_table", choices=["sglang", "vllm"], default=["sglang", "vllm"])
     add_list("--kv_layout", choices=["vectorized", "linear"], default=["vectorized"])
     add_list("--input_dtype", choices=["fp16", "bf16", "fp8"], default=["bf16", "fp8"])
-    methods: list[object] = ["none", "pertensor", "kv_blockscale"]
+    methods = ["none", "pertensor", "kv_blockscale"]
     add_list("--quant_method", choices=methods, default=methods)
     add_list("--head_dim", type=common.positive, default=[128, 256])
     add_list("--return_lse", type=_flag, default=[True, False])
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cases_of(flags: argparse.Namespace, device: torch.device) -> Iterator[Case]:
     """The lists' product, contiguous and strided, in which FP8 and a quantisation method go together."""
-    for page, causal, cap, dtype, table, layout, given, method, contiguous, lse, dim in itertools.product(
+    lists: list[Sequence[Any]] = [
         flags.pagesize,
         flags.causal,
         flags.logits_soft_cap,
@@ -65,7 +66,9 @@ def cases_of(flags: argparse.Namespace, device: torch.device) -> Iterator[Case]:
         (True, False),
         flags.return_lse,
         flags.head_dim,
-    ):
+    ]
+    for values in itertools.product(*lists):
+        page, causal, cap, dtype, table, layout, given, method, contiguous, lse, dim = values
         if (given == "fp8") == (method != "none"):
             sizes = flags.seqlen, flags.seqlen, flags.headq, flags.headk, dim
             maths = Maths(device, *sizes, dtype, fp8=given == "fp8", causal=causal, soft_cap=cap)
@@ -83,7 +86,7 @@ def run(flags: argparse.Namespace) -> int:
     outcomes = _run_all([*cases, *sinks], backend, device)
     console = common.console()
     console.print(f"Backend {backend} on {common.device_name(device)}")
-    console.print(f"\nSequences of {flags.seqlen}, {flags.headq} query heads, {flags.headk} KV heads")
+    console.print(f"\n{flags.seqlen} tokens, {flags.headq}/{flags.headk} heads")
     console.print(_matrix_table(cases, outcomes, backend if flags.profile else None))
     console.print("\nSink cases, not counted")
     console.print(_sink_table(sinks, outcomes))

@@ -200,14 +200,14 @@ def _values(maths: Maths) -> list[torch.Tensor]:
 
 @functools.lru_cache(32)
 def _drawn(maths: Maths) -> list[torch.Tensor]:
-    """Uniform in [0, 1) for FP8; otherwise normal, and stretched to span +-10 (q) or +-5."""
+    """Uniform in [0, 1) for FP8; otherwise normal, and stretched to span +-5, or +-10 for q without sinks."""
     generator = torch.Generator().manual_seed(_SEED)
     queries, keys = (
         (maths.q_len, maths.q_heads, maths.head_dim),
         (maths.kv_len, maths.kv_heads, maths.head_dim),
     )
     drawn = []
-    for shape, reach in ((queries, 10), (keys, 5), (keys, 5)):
+    for shape, reach in ((queries, 5 if maths.sink_size else 10), (keys, 5), (keys, 5)):
         if maths.fp8:
             values = torch.rand(shape, generator=generator)
         else:

@@ -14,7 +14,10 @@ _UNWRAPPED = 200
 
 def add_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--backend", default="auto", help="cpu or hopper; by default, the GPU's if there is one that can run"
+        "--backend",
+        choices=["auto", *backends.NAMES],
+        default="auto",
+        help="auto takes a GPU's if one can run",
     )
 
 
@@ -22,9 +25,7 @@ def resolve(backend: str) -> tuple[str, torch.device]:
     """The backend that `--backend` stands for, and the device for its tensors."""
     status = backends.status()
     if backend == "auto":
-        backend = next((name for name, reason in status.items() if name != "cpu" and reason is None), "cpu")
-    if backend not in status:
-        raise PagefillError(f"--backend is {backend!r}; expected auto or one of {', '.join(status)}")
+        backend = next(name for name in backends.NAMES if status[name] is None)
     if status[backend] is not None:
         raise PagefillError(f"--backend {backend} cannot run here: {status[backend]}")
     return backend, torch.device("cpu" if backend == "cpu" else "cuda")

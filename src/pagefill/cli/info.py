@@ -3,9 +3,11 @@
 import argparse
 import importlib.metadata
 import platform
+from pathlib import Path
 
 import torch
 
+import pagefill
 from pagefill import backends
 from pagefill.cli import common
 from pagefill.errors import PagefillError
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     facts = common.table("", "")
-    facts.add_row("pagefill", _version("pagefill"))
+    facts.add_row("pagefill", f"{_version('pagefill')}; running from {Path(pagefill.__file__).parent}")
     facts.add_row("python", platform.python_version())
     facts.add_row("torch", torch.__version__)
     facts.add_row("triton", _version("triton"))
