@@ -1,0 +1,51 @@
+# `make demo` and `make test` set up .venv by themselves.
+# With PYTHON=/path/to/python they use that interpreter as it is, offline; it must have torch.
+# With TORCH=torch, or any other requirement, .venv gets that release.
+
+TORCH ?= torch==2.13.0
+BASE_PYTHON ?= python3
+PYTEST_FLAGS ?=
+
+ifeq ($(origin PYTHON),undefined)
+PYTHON := .venv/bin/python
+RUNTIME := .venv/.runtime
+TOOLS := .venv/.tools
+endif
+
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+has = $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$(1)'))"
+# Runs a tool, or says that this Python lacks it.
+optional = if $(call has,$(1)); then (set -x; $(PYTHON) -m $(1) $(2)); \
+	else echo "SKIPPED: $(1) $(2): $(PYTHON) has no $(1)"; fi
+
+.PHONY: demo test lint types pytest
+
+demo: $(RUNTIME)
+	$(PYTHON) -m pagefill demo
+
+test: lint types pytest
+
+lint: $(TOOLS)
+	@$(call optional,ruff,check .)
+	@$(call optional,ruff,format --check .)
+
+types: $(TOOLS)
+	@$(call optional,mypy,src)
+
+# One thread a worker, since the workers fill the cores between them.
+pytest: $(TOOLS)
+	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 12"); set -x; \
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(PYTEST_FLAGS)
+
+.venv/.runtime: pyproject.toml
+	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv
+	$(PYTHON) -m pip install --quiet '$(TORCH)'
+	$(PYTHON) -m pip install --quiet --editable .
+	touch $@
+
+# A CPU build of torch brings no Triton. The tests then use the oldest that is supported.
+.venv/.tools: .venv/.runtime
+	$(call has,triton) || test "$$(uname)" != Linux || $(PYTHON) -m pip install --quiet 'triton==3.6.*'
+	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+	touch $@
