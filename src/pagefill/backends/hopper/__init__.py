@@ -1,0 +1,50 @@
+"""The backend for H100 and H200: CUDA C++, built just in time by NVRTC."""
+
+import functools
+
+import torch
+
+from pagefill.backends.hopper.launch import HopperKernel
+from pagefill.cache import dtype_name
+from pagefill.errors import PagefillError, refusal
+from pagefill.jit import nvrtc
+from pagefill.problem import Problem
+
+_Q_TYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+_FP8_CACHE_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
+
+
+@functools.cache
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return "it needs an H100 or H200, and a CUDA build of torch"
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return f"it needs an H100 or H200, and {device} is {torch.cuda.get_device_name(device)}"
+    try:
+        nvrtc.version()
+    except PagefillError as error:
+        return str(error)
+    return None
+
+
+def kernel_for(problem: Problem, source: Problem) -> HopperKernel:
+    _require_supported(source)
+    _require_supported(problem)
+    return HopperKernel(problem, source)
+
+
+def _require_supported(problem: Problem) -> None:
+    cache, here = problem.cache, "on the hopper backend"
+    if problem.q_dtype not in _Q_TYPES:
+        raise refusal("q", dtype_name(problem.q_dtype), f"bfloat16, float16 or float8_e4m3fn {here}")
+    if cache.dtype != problem.q_dtype and (problem.q_dtype.itemsize == 1 or cache.dtype not in _FP8_CACHE_TYPES):
+        accepted = f"q's dtype, or float8_e4m3fn or float8_e5m2 under 16-bit q, {here}"
+        raise refusal("k_cache", dtype_name(cache.dtype), accepted)
+    sizes = ("k_cache", cache.head_size, _MAX_HEAD_SIZE), ("v_cache", cache.value_size, _MAX_VALUE_SIZE)
+    for name, size, most in sizes:
+        if size % 8 or size > most:
+            raise refusal(name, f"of head size {size}", f"a multiple of 8 up to {most} {here}")
+    for name, alignment in ("q, k_cache or v_cache", problem.alignment), ("out", problem.out_alignment):
+        if alignment < 8:
+            raise refusal(name, f"aligned to {alignment} bytes", f"every row at a multiple of 8 bytes {here}")

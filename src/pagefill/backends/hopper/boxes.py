@@ -1,0 +1,79 @@
+"""Bulk copies: when a cache allows them, and the tensor maps that describe its boxes.
+
+A box is a run of adjacent keys of one head. A map's first four axes walk one box in the order of its tile
+(tiles.cuh). The fifth is a plain offset into the cache, so one map serves any page, head and stride order.
+"""
+
+import math
+from typing import NamedTuple
+
+from pagefill.backends.hopper.tiling import Tiling, round_up
+from pagefill.cache import VECTOR_BYTES, Strides
+from pagefill.jit.driver import MapShape
+from pagefill.problem import Problem
+
+
+class Boxes(NamedTuple):
+    keys: int
+    k: MapShape
+    v: MapShape
+
+
+def adjacent_keys(problem: Problem) -> int:
+    """Aligned runs of this many keys lie one row apart; 0 if all of a request's do."""
+    page_size = problem.cache.page_size
+    if problem.form == "varlen":
+        return 0
+    if problem.form == "token_table":
+        return problem.run if page_size == 1 else math.gcd(problem.run, page_size)
+    return page_size
+
+
+def choose_boxes(problem: Problem, tiling: Tiling) -> Boxes | None:
+    """The largest boxes that never straddle a page, or None if rows must be copied one by one."""
+    cache, size = problem.cache, problem.cache.dtype.itemsize
+    keys = math.gcd(adjacent_keys(problem), tiling.tile_keys)
+    grain = VECTOR_BYTES // size if cache.layout == "vectorized" else 8
+    if keys % grain or problem.alignment < VECTOR_BYTES or cache.pages == 0:
+        return None
+    k_bytes, v_bytes, width = cache.head_size * size, cache.value_size * size, tiling.value_width
+    if cache.layout == "vectorized":
+        depth = round_up(cache.head_size, 32 // problem.q_dtype.itemsize)
+        k_axes = [(128, 128, 1), (k_bytes // 16, depth * size // 16, cache.page_size * 16), (keys // 8,) * 2 + (128,)]
+        v_axes = [(128, 128, 1), (cache.value_size // 8, width // 8, 128)]
+        v_axes.append((keys // grain, keys // grain, cache.value_size * 16))
+        k = _shape(problem, cache.k_strides, [*k_axes, (1, 1, 128)], 16, keys)
+        v = _shape(problem, cache.v_strides, [*v_axes, (1, 1, 128)], v_bytes, keys)
+    else:
+        k = _linear(problem, cache.k_strides, k_bytes, k_bytes, keys)
+        v = _linear(problem, cache.v_strides, v_bytes, width * size, keys)
+    return Boxes(keys, k, v) if k and v else None
+
+
+def _linear(problem: Problem, strides: Strides, row_bytes: int, tile_bytes: int, keys: int) -> MapShape | None:
+    cache = problem.cache
+    pitch = (strides.page if cache.page_size == 1 else strides.row) * cache.dtype.itemsize
+    # A box is clipped only at the end of an axis, so only a row of one slab can stop short of a whole one.
+    if row_bytes % (128 if row_bytes > 128 else 16) or pitch == 0 or pitch % 16:
+        return None
+    slabs = (-(-row_bytes // 128), -(-tile_bytes // 128), 128)
+    axes = [(min(row_bytes, 128), 128, 1), (8, 8, pitch), slabs, (keys // 8, keys // 8, 8 * pitch)]
+    return _shape(problem, strides, axes, pitch, keys)
+
+
+def _shape(
+    problem: Problem, strides: Strides, axes: list[tuple[int, int, int]], key_pitch: int, keys: int
+) -> MapShape | None:
+    """Add the axis of offsets to four of (size, size in the box, stride). Boxes start `key_pitch` a key apart."""
+    cache, size = problem.cache, problem.cache.dtype.itemsize
+    moves = [
+        (cache.pages - 1, strides.page * size),
+        (cache.heads - 1, strides.head * size),
+        ((cache.page_size - 1) // keys, keys * key_pitch),
+    ]
+    common = math.gcd(2**20, *(stride for count, stride in moves if count))
+    offsets = sum(count * stride for count, stride in moves) // common + 1
+    if common < 16 or offsets > 2**31 or any(stride >= 2**40 for _, _, stride in axes):
+        return None
+    sizes, box, byte_strides = zip(*axes, (offsets, 1, common), strict=True)
+    return MapShape(sizes, byte_strides[1:], box, swizzled=cache.layout != "vectorized")

@@ -1,0 +1,126 @@
+"""A build: everything that shapes the kernel's code, and nothing that varies by batch."""
+
+import functools
+from importlib import resources
+from typing import NamedTuple
+
+import torch
+
+from pagefill.backends.hopper import wgmma
+from pagefill.backends.hopper.boxes import Boxes, adjacent_keys
+from pagefill.backends.hopper.tiling import Tiling
+from pagefill.cache import VECTOR_BYTES, dtype_name
+from pagefill.jit.nvrtc import Program
+from pagefill.problem import Problem
+from pagefill.scales import ScaleKind
+from pagefill.table import Form, Rule
+
+# Only written multiply-adds are fused. Copies of one expression then round alike, as `invariant` needs.
+_FLAGS = ("-std=c++20", "-default-device", "--fmad=false", "--ptxas-options=-v")
+
+
+class Build(NamedTuple):
+    """The kernel sees each field, and each of the tiling's, as a constant in capitals."""
+
+    q_type: torch.dtype
+    kv_type: torch.dtype
+    out_type: torch.dtype
+    head_size: int
+    value_size: int
+    group: int
+
+    form: Form
+    vectorized: bool
+    page_size: int
+    box: int
+    """Keys a bulk copy; 0 for none."""
+    adjacent_keys: bool
+    """Whether each 16 bytes of a vectorized V can be copied at once."""
+    alignment: int
+
+    rule: Rule
+    causal: bool
+    windowed: bool
+    capped: bool
+    alibi: bool
+    sink_logits: bool
+    q_scale: ScaleKind
+    k_scale: ScaleKind
+    v_scale: ScaleKind
+    positive: bool
+    invariant: bool
+
+    tiling: Tiling
+
+    def __str__(self) -> str:
+        types = "/".join(dtype_name(dtype) for dtype in (self.q_type, self.kv_type, self.out_type))
+        flags = ("causal", "windowed", "capped", "alibi", "sink_logits", "invariant")
+        scales = {name: getattr(self, name) for name in ("q_scale", "k_scale", "v_scale")}
+        words = [
+            f"hopper page_size={self.page_size} layout={'vectorized' if self.vectorized else 'linear'}",
+            f"table={self.form} q/kv/out={types} head={self.head_size}/{self.value_size} group={self.group}",
+            *([] if self.rule == "none" else [self.rule]),
+            *(flag for flag in flags if getattr(self, flag)),
+            *(f"{name}={kind}" for name, kind in scales.items() if kind != "number"),
+            *([] if self.positive else ["any_sign"]),
+            f"tile={self.tiling.tile_rows}x{self.tiling.tile_keys}",
+            f"copies={self.box}_keys" if self.box else f"copies={self.alignment}_bytes",
+        ]
+        return " ".join(words)
+
+    def program(self) -> Program:
+        tiling = self.tiling
+        own_width = tiling.value_width * tiling.tile_rows // 128
+        widths = [tiling.tile_keys, own_width, tiling.fold_width, 8]
+        constants = self._asdict() | tiling._asdict()
+        del constants["tiling"]
+        lines = [f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()]
+        headers = _sources() | {
+            "build.cuh": "\n".join(["#pragma once", *lines]),
+            "wgmma.cuh": wgmma.header(self.q_type, widths),
+        }
+        return Program(str(self), headers.pop("attend.cu"), headers, _FLAGS, "sm_90a")
+
+
+def describe_build(problem: Problem, tiling: Tiling, boxes: Boxes | None) -> Build:
+    cache = problem.cache
+    vectorized = cache.layout == "vectorized"
+    chunks_are_whole = adjacent_keys(problem) % (VECTOR_BYTES // cache.dtype.itemsize) == 0
+    return Build(
+        q_type=problem.q_dtype,
+        kv_type=cache.dtype,
+        out_type=problem.out_dtype,
+        head_size=cache.head_size,
+        value_size=cache.value_size,
+        group=problem.group,
+        form=problem.form,
+        vectorized=vectorized,
+        page_size=cache.page_size,
+        box=boxes.keys if boxes else 0,
+        adjacent_keys=vectorized and chunks_are_whole and problem.alignment >= VECTOR_BYTES,
+        alignment=problem.alignment,
+        rule=problem.rule,
+        causal=problem.masking.causal,
+        windowed=problem.masking.windowed,
+        capped=problem.capped,
+        alibi=problem.alibi,
+        sink_logits=problem.sink_logits,
+        q_scale=problem.q_scale,
+        k_scale=problem.k_scale,
+        v_scale=problem.v_scale,
+        positive=problem.positive,
+        invariant=problem.invariant,
+        tiling=tiling,
+    )
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return dtype_name(value).upper()
+    return value.upper() if isinstance(value, str) else str(value).lower()
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    files = (resources.files(__package__) / "csrc").iterdir()
+    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}

@@ -1,0 +1,36 @@
+// Types and small verbs. Nothing here or elsewhere needs a header from the CUDA toolkit.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2 };
+enum TableForm { BLOCK_TABLE, PAGE_LIST, TOKEN_TABLE, VARLEN };
+enum Rule { NONE, MASK, TREE_MASK, KEY_RANGES };
+enum ScaleKind { NUMBER, HEAD, TOKEN };
+
+constexpr int bytes_of(Type type) { return type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1; }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <bool CONDITION, class Yes, class No> struct Choice { using Result = Yes; };
+template <class Yes, class No> struct Choice<false, Yes, No> { using Result = No; };
+template <bool CONDITION, class Yes, class No> using Choose = typename Choice<CONDITION, Yes, No>::Result;
+
+constexpr float LOG2E = 1.4426950408889634f, LN2 = 0.6931471805599453f;
+DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
+DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+
+constexpr u32 ALL_LANES = ~0u;
+DEVICE u32 lane() { return threadIdx.x % 32; }
+DEVICE u32 warp() { return threadIdx.x / 32 % 4; }  // within its warpgroup
+
+// Tells ptxas that the warp agrees on x, so that what follows from it can live in uniform registers.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }

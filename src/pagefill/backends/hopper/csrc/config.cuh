@@ -1,0 +1,26 @@
+// What follows from a build's constants. Those are in the generated build.cuh; build.py says what each means.
+#pragma once
+#include "basics.cuh"
+#include "build.cuh"
+
+constexpr int Q_BYTES = bytes_of(Q_TYPE), KV_BYTES = bytes_of(KV_TYPE);
+constexpr bool FP8_PRODUCTS = Q_BYTES == 1;
+constexpr bool WIDENS = Q_BYTES > KV_BYTES;
+
+// A chunk is 16 bytes, and a tensor core instruction is two chunks deep.
+constexpr int KEYS_A_CHUNK = 16 / KV_BYTES;
+constexpr int SCORE_DEPTH = ceil_div(HEAD_SIZE * Q_BYTES, 32);
+constexpr int VALUE_DEPTH = TILE_KEYS * Q_BYTES / 32;
+
+// One warpgroup loads and two attend. Each of the two takes 64 rows, unless O is too wide for one's registers:
+// then both take the same rows, and half of the columns each.
+constexpr int CONSUMERS = 2, THREADS = 128 * (1 + CONSUMERS);
+constexpr bool SHARES_ROWS = TILE_ROWS == 64;
+constexpr int OWN_WIDTH = SHARES_ROWS ? VALUE_WIDTH / CONSUMERS : VALUE_WIDTH;
+constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / CONSUMERS;
+
+constexpr bool KEYED_K = K_SCALE == TOKEN, KEYED_V = V_SCALE == TOKEN;
+constexpr bool KEYED_POSITIONS = ALIBI && RULE == TREE_MASK;
+constexpr bool HAS_NOTES = KEYED_K || KEYED_V || KEYED_POSITIONS;
+
+enum NamedBarrier { TURN = 1, VOTE = TURN + CONSUMERS, ALL_PRODUCERS = VOTE + CONSUMERS, ALL_CONSUMERS };

@@ -1,0 +1,67 @@
+// What a consumer warpgroup holds, and the moves that both of its loops are made of.
+#pragma once
+#include "output.cuh"
+#include "products.cuh"
+#include "scores.cuh"
+
+struct Consumer {
+  const Args& a;
+  const Seat seat;
+  Queries queries;
+  KeyRing keys;
+  ValueRing values;
+  NoteRing notes;
+  Scores scores;
+  Softmax softmax;
+  OutputFragment o = {};
+  u32 n = ~0u;  // the block's items before this one
+
+  DEVICE Consumer(const Args& args, Seat own) : a(args), seat(own) {
+    if (seat.index == CONSUMERS - 1) pass_turn();
+  }
+
+  DEVICE const Item& item() const { return item_slot(n); }
+
+  // Waits for the next item and its queries.
+  DEVICE Walk receive() {
+    queries.receive(seat);
+    n++;
+    return Walk(item());
+  }
+  DEVICE bool has_rows() const { return SHARES_ROWS || uniform(item().real_rows()) > int(seat.first_row()); }
+  DEVICE void open() { scores.open(a, item(), seat), softmax = {}; }
+
+  // The consumers take turns, one each a step, so that one multiplies while the other exponentiates.
+  DEVICE void take_turn() const { meet(TURN + seat.index, 256); }
+  DEVICE void pass_turn() const { signal(TURN + (seat.index + 1) % CONSUMERS, 256); }
+
+  // Tiles that are not whole, or that no box fits, come by `copy_async`.
+  template <bool CONVERTED>
+  static DEVICE void order_copies(bool whole) {
+    if (!CONVERTED && (BOX == 0 || !whole)) fence_for_tensor_cores();
+  }
+
+  DEVICE void score(ScoreFragment& s, const Walk& walk, bool solid) const {
+    if constexpr (HAS_NOTES) notes.await_full();
+    scores.shape(a, s, walk.first_key(), notes.tile());
+    if (!solid) mask(a, s, item(), seat, walk.first_key());
+  }
+
+  DEVICE void release_keys(const Walk& walk) {
+    keys.release();
+    if (!Q_IN_REGISTERS && walk.at_last()) queries.release();
+  }
+  DEVICE void release_notes() {
+    if constexpr (HAS_NOTES) __syncwarp(), notes.release();
+  }
+
+  // For an item that is too short to reach this warpgroup's rows: no arithmetic, but the rings and turns move on.
+  DEVICE void sit_out(Walk& walk) {
+    ROLLED for (; !walk.done(); walk.step++) {
+      take_turn(), pass_turn();
+      keys.await_full(), release_keys(walk);
+      if constexpr (HAS_NOTES) notes.await_full(), notes.release();
+      values.await_full(), values.release();
+    }
+  }
+};

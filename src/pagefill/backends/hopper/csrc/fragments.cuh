@@ -1,0 +1,85 @@
+// How matrices lie in a consumer's registers.
+//
+// A thread holds parts of two rows, which it shares with the three other lanes of its quad. Element i of an
+// accumulator is in its row `row_of(i)` and in column `column_of(i) + my_column()`.
+#pragma once
+#include "config.cuh"
+#include "ptx.cuh"
+
+using ScoreFragment = float[TILE_KEYS / 2];
+using WeightFragment = u32[4 * VALUE_DEPTH];
+using OutputFragment = float[OWN_WIDTH / 2];
+
+// A number for each of a thread's two rows.
+struct PerRow {
+  float of[2];
+
+  DEVICE float& operator[](int r) { return of[r]; }
+  DEVICE float operator[](int r) const { return of[r]; }
+};
+
+constexpr int row_of(int i) { return i / 2 % 2; }
+constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+DEVICE u32 my_column() { return lane() % 4 * 2; }
+
+// Which of the consumers a warpgroup is, and so which part of the tile it has.
+struct Seat {
+  int index;
+
+  DEVICE u32 first_row() const { return SHARES_ROWS ? 0 : index * 64; }
+  DEVICE u32 first_column() const { return SHARES_ROWS ? index * OWN_WIDTH : 0; }
+  DEVICE u32 row(int r) const { return first_row() + warp() * 16 + lane() / 4 + 8 * r; }
+};
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+template <bool ABSOLUTE = false>
+DEVICE PerRow row_max(const ScoreFragment& s) {
+  float chains[4];  // two a row, to halve the latency
+  UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
+    const float x = ABSOLUTE ? fabsf(s[i]) : s[i];
+    chains[i % 4] = i < 4 ? x : fmaxf(chains[i % 4], x);
+  }
+  PerRow top;
+  UNROLL for (int r = 0; r < 2; r++) {
+    top[r] = fmaxf(chains[2 * r], chains[2 * r + 1]);
+    top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, top[r], 1));
+    top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, top[r], 2));
+  }
+  return top;
+}
+
+// This thread's share of each row's sum.
+DEVICE PerRow own_sum(const ScoreFragment& s) {
+  PerRow sum;
+  UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) sum[row_of(i)] = column_of(i) == 0 ? s[i] : sum[row_of(i)] + s[i];
+  return sum;
+}
+
+template <int N>
+DEVICE void scale_rows(float (&d)[N], PerRow factor) {
+  UNROLL for (int i = 0; i < N; i++) d[i] *= factor[row_of(i)];
+}
+
+// By factors in shared memory, one a key.
+DEVICE void scale_columns(ScoreFragment& s, u32 factors) {
+  UNROLL for (int i = 0; i < TILE_KEYS / 2; i += 4) {
+    const float2 factor = in_shared<float2>(factors + (column_of(i) + my_column()) * 4);
+    s[i] *= factor.x, s[i + 1] *= factor.y, s[i + 2] *= factor.x, s[i + 3] *= factor.y;
+  }
+}
+
+// Rounds weights to the left operand of the product with V.
+DEVICE void narrow(WeightFragment& p, const ScoreFragment& s) {
+  UNROLL for (int i = 0; i < 4 * VALUE_DEPTH; i++) {
+    if constexpr (FP8_PRODUCTS) {
+      const float* four = s + i / 2 * 8 + i % 2 * 2;
+      p[i] = pack_e4m3(four[0], four[1], four[4], four[5]);
+    } else {
+      p[i] = pack<Q_TYPE>(s[2 * i], s[2 * i + 1]);
+    }
+  }
+}

@@ -1,0 +1,76 @@
+// The plan, as kernels/plan_format.py lays it out and explains it.
+#pragma once
+#include "config.cuh"
+
+constexpr int WHOLE = -1, FLAGGED = -2;
+
+struct alignas(16) Record {
+  int q_start, q_len, kv_len, first_row;
+  int first_step, steps, sink_steps, gap;
+  int solid_start, solid_stop, seen_start, seen_stop;
+  int sink_stop, part, merge, request;
+  i64 base;
+};
+
+struct alignas(16) Merge { int q_start, q_len, first_row, first_part, parts; };
+
+struct alignas(16) Sight { int position, start, stop, sink_start, sink_stop, word_start, word_stop, offset; };
+
+struct alignas(64) Plan {
+  int records, merges, merges_at, sights_at, bits_at;
+
+  template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
+  DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }
+  DEVICE const Merge& merge(int index) const { return at<Merge>(merges_at)[index]; }
+  DEVICE const Sight& sight(int token) const { return at<Sight>(sights_at)[token]; }
+  DEVICE const u32* bits() const { return at<u32>(bits_at); }
+};
+
+// A record for one KV head. One with no steps ends a block's work.
+struct Item : Record {
+  int head;
+
+  DEVICE int prefix() const { return kv_len - q_len; }
+  DEVICE int real_rows() const { return q_len * GROUP - first_row; }  // may exceed the tile
+};
+
+// A packed row: the heads of a group, then the tokens. Rows past the request's end stand in for its last token.
+struct Row {
+  bool real;
+  int index, token, q_head;  // `index` counts the request's tokens, `token` those of q
+
+  template <class Tile>
+  DEVICE Row(const Tile& tile, int kv_head, u32 row_in_tile) {
+    const u32 row = tile.first_row + row_in_tile;
+    real = row / GROUP < tile.q_len;
+    index = min(int(row / GROUP), tile.q_len - 1);
+    token = tile.q_start + index;
+    q_head = kv_head * GROUP + row % GROUP;
+  }
+};
+
+// An item's walk over its key tiles. Its values are the same in every lane, and ptxas is told so.
+struct Walk {
+  int step, stop, sink_steps, gap, solid_start, solid_stop, seen_start, seen_stop;
+
+  DEVICE explicit Walk(const Item& item)
+      : step(uniform(item.first_step)),
+        stop(uniform(item.first_step + item.steps)),
+        sink_steps(WINDOWED ? uniform(item.sink_steps) : 0),
+        gap(WINDOWED || RULE != NONE ? uniform(item.gap) : 0),
+        solid_start(WINDOWED || RULE != NONE ? uniform(item.solid_start) : 0),
+        solid_stop(uniform(item.solid_stop)),
+        seen_start(WINDOWED ? uniform(item.seen_start) : 0),
+        seen_stop(uniform(item.seen_stop)) {}
+
+  DEVICE bool done() const { return step >= stop; }
+  DEVICE bool at_last() const { return step + 1 == stop; }
+  DEVICE int tile(int ahead = 0) const { return step + ahead + (WINDOWED && step + ahead < sink_steps ? 0 : gap); }
+  DEVICE int first_key(int ahead = 0) const { return tile(ahead) * TILE_KEYS; }
+  // Every row sees every key of the tile, so it needs no mask.
+  DEVICE bool solid() const { return solid_start <= tile() && tile() < solid_stop; }
+  // Every key of the tile is seen by some query, so it can be loaded as it lies.
+  DEVICE bool whole() const {
+    return RULE == NONE ? seen_start <= first_key() && first_key() + TILE_KEYS <= seen_stop : solid();
+  }
+};

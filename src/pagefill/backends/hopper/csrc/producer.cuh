@@ -1,0 +1,91 @@
+// The producer warpgroup: takes items from the queue and loads what the consumers will need for them.
+#pragma once
+#include "feed.cuh"
+#include "table.cuh"
+
+// Every item is drawn from the queue, the first too. So all work is held by blocks that are running, and a
+// block can wait for the others' results even if the whole grid is not resident.
+DEVICE int draw_ticket(const Args& a) { return threadIdx.x == 0 ? atomicAdd(&a.counters->tickets, 1) : 0; }
+
+DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
+  Item& item = item_slot(n);
+  if (warp() == 0) {
+    const int items = a.items();
+    const u32 index = uniform(ticket), record = index / a.kv_heads;
+    const u32* words = reinterpret_cast<const u32*>(&a.plan->record(record));
+    if (lane() < sizeof(Record) / 4) reinterpret_cast<u32*>(&item)[lane()] = load_if(index < items, words + lane(), 0u);
+    __syncwarp();
+    if (lane() == 0) item.head = index - record * a.kv_heads;
+  }
+  meet(ALL_PRODUCERS, 128);
+  return item;
+}
+
+DEVICE void send_queries(const Args& a, const Item& item, QueryRing& ring) {
+  const Row row(item, item.head, QueryShare::mine());
+  const i64 offset = row.real ? a.q.offset(row) : UNSEEN;
+  ring.await_empty();
+  copy_rows<QueryTile, QueryShare, HEAD_SIZE * Q_BYTES>(ring.tile(), a.q.data, offset);
+  arrive_after_copies(ring.full());
+  ring.advance();
+}
+
+// This thread's key's entry in the tile's Notes.
+struct Note {
+  float k_scale, v_scale;
+  int position;
+
+  DEVICE Note(const Args& a, const Item& item, const Place& place, int key) {
+    if constexpr (KEYED_K) k_scale = load_if(place.seen, a.k_scale.at(place.page, place.row, item.head), 0.f);
+    if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page, place.row, item.head), 0.f);
+    if constexpr (KEYED_POSITIONS)
+      position = place.seen && key >= item.prefix() ? a.plan->sight(item.q_start + key - item.prefix()).position : key;
+  }
+
+  DEVICE void send(NoteRing& ring) const {
+    ring.await_empty();
+    if (const u32 mine = ring.tile() + KeyShare::mine() * 4; KeyShare::has(lane())) {
+      if constexpr (KEYED_K) in_shared<float>(mine + Notes::K_SCALES) = k_scale;
+      if constexpr (KEYED_V) in_shared<float>(mine + Notes::V_SCALES) = v_scale;
+      if constexpr (KEYED_POSITIONS) in_shared<int>(mine + Notes::POSITIONS) = position;
+    }
+    arrive(ring.full());
+    ring.advance();
+  }
+};
+
+// Tiles are sent in the order in which consumers use them, so a full ring never holds up a tile that is needed
+// sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries follow the
+// item's first tiles, since their one stage may be in use until the item before has ended.
+DEVICE void produce(const Args& a, int ticket) {
+  Feed<Keys> keys;
+  Feed<Values> values;
+  QueryRing queries;
+  NoteRing notes;
+  Load trailing;
+  bool trails = false;
+
+  for (u32 n = 0;; n++) {
+    const Item& item = announce(a, n, ticket);
+    Walk walk(item);
+    if (walk.done()) break;
+    u32 entry = look_up(a, item, walk.first_key());
+    ROLLED for (bool opens = true; !walk.done(); walk.step++, opens = false) {
+      const Place place(a, item, walk, entry);
+      const Note note(a, item, place, walk.first_key() + KeyShare::mine());
+      if (walk.at_last()) ticket = draw_ticket(a);
+      else entry = look_up(a, item, walk.first_key(1));
+
+      keys.send(a, {place.key_offset(a, item.head), walk.whole()});
+      const Load own{place.value_offset(a, item.head), walk.whole()};
+      if (FOLDS || trails) values.send(a, FOLDS ? own : trailing);
+      trailing = own, trails = !FOLDS;
+      if constexpr (HAS_NOTES) note.send(notes);
+      if (opens) send_queries(a, item, queries);
+    }
+  }
+  keys.flush();
+  if (trails) values.send(a, trailing);
+  values.flush();
+  queries.await_empty(), arrive(queries.full());  // shows the consumers the item that has no steps
+}

@@ -1,0 +1,159 @@
+// The instructions that CUDA C++ has no words for. Shared memory is addressed by u32.
+#pragma once
+#include "basics.cuh"
+
+// ---- Barriers in shared memory ----
+
+DEVICE void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+DEVICE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void await_phase(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+DEVICE void expect_bytes(u32 barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Arrives once this thread's `copy_async`s have landed.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+// The same, and also publishes its ordinary stores.
+DEVICE void arrive_after_copies_and_stores(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  arrive(barrier);
+}
+// Orders ordinary stores and `copy_async`s before the tensor cores' reads. Bulk copies need none.
+DEVICE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Named barriers ----
+
+DEVICE void meet(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void signal(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE bool any_of_warpgroup(int name, bool mine) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any) : "r"(name), "r"(u32(mine)) : "memory");
+  return uniform(any);
+}
+
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// ---- Global to shared memory ----
+
+// Reads `valid` bytes and fills the rest of the piece with zeros.
+template <int PIECE>
+DEVICE void copy_async(u32 to, const char* from, int valid) {
+  if constexpr (PIECE == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+}
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+// One box of a rank-5 map, at `offset` along its last axis.
+DEVICE void copy_box(u32 to, const TensorMap& map, int offset, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {0, 0, 0, 0, %2}], [%3];" ::"r"(to), "l"(&map), "r"(offset), "r"(barrier) : "memory");
+}
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// ---- Shared memory and registers ----
+
+template <class T> DEVICE T& in_shared(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
+
+// Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8.
+DEVICE uint4 load_matrices(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
+  return m;
+}
+DEVICE uint4 load_matrices_transposed(u32 row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
+  return m;
+}
+DEVICE void store_matrices(u32 row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+}
+
+// ---- Global memory ----
+// Predicated, not branched: one divergent branch in the consumers' item loop moves every matrix descriptor out of
+// uniform registers.
+
+DEVICE void store_if(bool wanted, void* to, u32 word) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2;}"
+               ::"r"(u32(wanted)), "l"(to), "r"(word) : "memory");
+}
+DEVICE void store_if(bool wanted, void* to, u32 low, u32 high) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
+               ::"r"(u32(wanted)), "l"(to), "r"(low), "r"(high) : "memory");
+}
+DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
+  asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}" : "+r"(otherwise) : "r"(u32(wanted)), "l"(from));
+  return otherwise;
+}
+DEVICE float load_if(bool wanted, const float* from, float otherwise) {
+  return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
+}
+DEVICE int load_acquire(const int* from) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+// ---- Tensor cores. The multiplications themselves are in the generated wgmma.cuh. ----
+
+// Keeps the compiler from moving uses of an accumulator across the asynchronous instructions around it.
+template <int N>
+DEVICE void pin(float (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits until at most PENDING commits are still running. `d` is the accumulator that is then ready.
+template <int PENDING, int N>
+DEVICE void await_products(float (&d)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  pin(d);
+}
+
+// ---- Arithmetic ----
+
+DEVICE float exp2_fast(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float log2_fast(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float tanh_fast(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
+template <Type TYPE>
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (TYPE == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}" : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+// Two FP8 values as two 16-bit ones. It is exact, and NaN stays NaN.
+template <Type FROM, Type TO>
+DEVICE u32 widen_pair(u16 narrow) {
+  u32 halves;
+  if constexpr (FROM == FLOAT8_E4M3FN) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(narrow));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(narrow));
+  if constexpr (TO == FLOAT16) return halves;
+  float low, high;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(low), "=f"(high) : "r"(halves));
+  return pack<BFLOAT16>(low, high);
+}

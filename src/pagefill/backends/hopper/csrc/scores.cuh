@@ -1,0 +1,83 @@
+// From Q K^T to scores: scales, cap, ALiBi and mask. An option that is off leaves no instruction.
+//
+// Scores are in base 2, and are left short of a positive `multiplier`, which the exponential's own
+// multiply-add applies for nothing.
+#pragma once
+#include "fragments.cuh"
+#include "shared.cuh"
+#include "sight.cuh"
+
+struct Scores {
+  // Otherwise the factor is one positive number, known to the host.
+  static constexpr bool ROW_FACTORS = Q_SCALE != NUMBER || K_SCALE == HEAD || !POSITIVE;
+
+  PerRow factors, slopes;
+  int positions[2];
+  bool negative;  // whether any factor in the warp is
+
+  DEVICE void open(const Args& a, const Item& item, Seat seat) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      const Row row(item, item.head, seat.row(r));
+      const bool attends = item.kv_len > 0;  // padding rows have neither scales nor slopes
+      factors[r] = a.score_factor;
+      if constexpr (Q_SCALE != NUMBER) factors[r] *= load_if(attends, a.q_scale.at(0, row.token, row.q_head), 1.f);
+      if constexpr (K_SCALE == HEAD) factors[r] *= load_if(attends, a.k_scale.at(0, 0, item.head), 1.f);
+      if constexpr (ALIBI) {
+        slopes[r] = LOG2E * load_if(attends, a.slopes.at(0, item.request, row.q_head), 0.f);
+        positions[r] = sight_of(a, item, row).position;
+      }
+      // A masked score times 0 would be NaN. This is as good as 0 for any other.
+      if (ROW_FACTORS && fabsf(factors[r]) < 0x1p-100f) factors[r] = 0x1p-100f;
+    }
+    negative = ROW_FACTORS && __any_sync(ALL_LANES, factors[0] < 0 || factors[1] < 0);
+  }
+
+  DEVICE PerRow factor(const Args& a) const { return ROW_FACTORS ? factors : PerRow{a.score_factor, a.score_factor}; }
+
+  DEVICE PerRow multiplier(const Args& a) const {
+    if constexpr (ALIBI) return {1, 1};
+    if constexpr (CAPPED) return {a.cap_factor, a.cap_factor};
+    return ROW_FACTORS ? PerRow{fabsf(factors[0]), fabsf(factors[1])} : factor(a);
+  }
+
+  DEVICE void shape(const Args& a, ScoreFragment& s, int first_key, u32 notes) const {
+    if constexpr (KEYED_K) scale_columns(s, notes + Notes::K_SCALES);
+    if constexpr (CAPPED) {
+      scale_rows(s, factor(a));
+      UNROLL for (float& score : s) score = tanh_fast(score);
+    }
+    if constexpr (ALIBI) add_bias(s, CAPPED ? PerRow{a.cap_factor, a.cap_factor} : factor(a), first_key, notes);
+    if (!CAPPED && !ALIBI && negative) scale_rows(s, {copysignf(1, factors[0]), copysignf(1, factors[1])});
+  }
+
+  // s = s * pending - slope * |p - j|
+  DEVICE void add_bias(ScoreFragment& s, PerRow pending, int first_key, u32 notes) const {
+    const int column = first_key + my_column();
+    const PerRow ahead{float(positions[0] - column), float(positions[1] - column)};
+    UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
+      const int r = row_of(i);
+      const float distance = KEYED_POSITIONS
+          ? float(positions[r] - in_shared<int>(notes + Notes::POSITIONS + (column_of(i) + my_column()) * 4))
+          : ahead[r] - column_of(i);
+      s[i] = fmaf(-slopes[r], fabsf(distance), s[i] * pending[r]);
+    }
+  }
+};
+
+// Sets the scores of unseen keys to -inf. It selects, since they may be NaN.
+DEVICE void mask(const Args& a, ScoreFragment& s, const Item& item, Seat seat, int first_key) {
+  UNROLL for (int r = 0; r < 2; r++) {
+    const Sight sight = sight_of(a, item, Row(item, 0, seat.row(r)));
+    const int left = sight.stop - first_key - int(my_column());
+    u32 seen;
+    UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
+      if (row_of(i) != r) continue;
+      if constexpr (RULE == NONE && !WINDOWED) {
+        s[i] = column_of(i) < left ? s[i] : minus_infinity();
+      } else {
+        if (column_of(i) % 32 == 0) seen = seen_from<TILE_KEYS>(a, sight, first_key + column_of(i)) >> my_column();
+        s[i] = seen & 1 << column_of(i) % 32 ? s[i] : minus_infinity();
+      }
+    }
+  }
+}

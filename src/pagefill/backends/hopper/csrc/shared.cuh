@@ -1,0 +1,84 @@
+// Shared memory: the rings through which the producer feeds the consumers.
+#pragma once
+#include "plan.cuh"
+#include "ptx.cuh"
+#include "tiles.cuh"
+
+constexpr int SHARED_BYTES = 227 * 1024;
+
+DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) char shared_memory[];
+  return __cvta_generic_to_shared(shared_memory);
+}
+
+// A cursor on DEPTH stages, each with a barrier for "full", at which all 128 producer threads arrive, and one for
+// "empty", at which each of the READERS warps does. A ring starts where the one BEFORE it ends.
+template <class Before, int STAGE_BYTES, int DEPTH, int READERS = 4 * CONSUMERS>
+struct Ring {
+  static constexpr int END = Before::END + DEPTH * STAGE_BYTES;
+  static constexpr int BARRIERS = Before::BARRIERS - DEPTH * 16;  // these grow down from the top
+  u32 stage = 0, parity = 0;
+
+  static DEVICE void init() {
+    UNROLL for (int i = 0; i < 2 * DEPTH; i++) init_barrier(shared_base() + BARRIERS + i * 8, i % 2 ? READERS : 128);
+  }
+  DEVICE u32 tile() const { return shared_base() + Before::END + stage * STAGE_BYTES; }
+  DEVICE u32 full() const { return shared_base() + BARRIERS + stage * 16; }
+  DEVICE u32 empty() const { return full() + 8; }
+
+  DEVICE void await_full() const { await_phase(full(), parity); }
+  DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
+  DEVICE void advance() {
+    if (++stage == DEPTH) stage = 0, parity ^= 1;
+  }
+  DEVICE Ring next() const {
+    Ring ahead = *this;
+    ahead.advance();
+    return ahead;
+  }
+  // Every lane's reads must be over: the tensor cores' are once awaited, ordinary ones after a __syncwarp.
+  DEVICE void release() {
+    if (lane() == 0) arrive(empty());
+    advance();
+  }
+};
+
+// What consumers need to know of each key of a tile, beyond K and V.
+struct Notes {
+  static constexpr int K_SCALES = 0, V_SCALES = KEYED_K * TILE_KEYS * 4;
+  static constexpr int POSITIONS = V_SCALES + KEYED_V * TILE_KEYS * 4;
+  static constexpr int BYTES = POSITIONS + KEYED_POSITIONS * TILE_KEYS * 4;
+};
+
+struct Nothing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };
+template <class Tile> constexpr int stage_bytes = round_up(Tile::BYTES, 1024);  // a swizzle repeats every KiB
+
+using QueryRing = Ring<Nothing, stage_bytes<QueryTile>, 1>;
+using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES>;
+using ValueRing = Ring<KeyRing, stage_bytes<ValueTile>, STAGES>;
+using StoredKeyRing = Ring<ValueRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? 2 : 0, 4>;
+using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVERTS_VALUES ? 2 : 0, 4>;
+using NoteRing = Ring<StoredValueRing, Notes::BYTES, HAS_NOTES ? 2 : 0>;
+
+// Eight rows of FP8 ones, one instruction deep: multiplied by the weights, they give their sum.
+constexpr int ONES = round_up(NoteRing::END, 128), ONES_BYTES = 256;
+
+// A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has sent
+// the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.
+constexpr int ITEMS = ONES + ONES_BYTES, ITEM_SLOTS = 4;
+DEVICE Item& item_slot(u32 n) { return in_shared<Item>(shared_base() + ITEMS + n % ITEM_SLOTS * sizeof(Item)); }
+
+static_assert(ITEMS + ITEM_SLOTS * sizeof(Item) <= NoteRing::BARRIERS, "the tiles do not fit in shared memory");
+
+DEVICE void init_shared() {
+  // Rows that end inside an instruction's depth leave bytes that are multiplied but never written.
+  if constexpr (HEAD_SIZE * Q_BYTES % 32 != 0)
+    for (int at = threadIdx.x * 16; at < StoredKeyRing::END; at += THREADS * 16) in_shared<uint4>(shared_base() + at) = {};
+  if (FP8_PRODUCTS && threadIdx.x < ONES_BYTES) in_shared<u8>(shared_base() + ONES + threadIdx.x) = 0x38;
+  if (threadIdx.x == THREADS - 1) {
+    QueryRing::init(), KeyRing::init(), ValueRing::init();
+    StoredKeyRing::init(), StoredValueRing::init(), NoteRing::init();
+  }
+  fence_for_tensor_cores();
+  __syncthreads();
+}

@@ -1,0 +1,66 @@
+// The three forms that a tile takes in shared memory. A tile is ROWS rows of CHUNKS 16-byte chunks.
+//
+// `at` gives a chunk's place. `operand` describes to the tensor cores the rows from `row` on, for the
+// instruction that is `depth` pairs of chunks along them.
+#pragma once
+#include "config.cuh"
+
+DEVICE u64 describe(u32 tile, u32 offset, u32 leading, u64 stride, bool swizzled) {
+  return (tile >> 4) + (offset >> 4 | leading >> 4 << 16) | stride >> 4 << 32 | u64(swizzled) << 62;
+}
+
+// For rows that are contiguous in memory: [8 rows][slab][row][128 bytes], chunks permuted by the row.
+// Slabs lie inside octets so that one bulk copy moves any run of whole octets.
+template <int ROW_COUNT, int CHUNK_COUNT>
+struct Swizzled {
+  static constexpr int ROWS = ROW_COUNT, CHUNKS = CHUNK_COUNT;
+  static constexpr int OCTET = ceil_div(CHUNKS, 8) * 1024, BYTES = ROWS / 8 * OCTET;
+
+  static DEVICE u32 at(u32 row, u32 chunk) {
+    return row / 8 * OCTET + chunk / 8 * 1024 + row % 8 * 128 + (chunk % 8 ^ row % 8) * 16;
+  }
+  static DEVICE u64 operand(u32 tile, u32 row, u32 depth) {
+    return describe(tile + row / 8 * OCTET, depth / 4 * 1024 + depth % 4 * 32, 16, OCTET, true);
+  }
+  // The tile read the other way, which only 16-bit products can do: `depth` counts 16 rows.
+  static DEVICE u64 transposed_operand(u32 tile, u32 column, u32 depth) {
+    return describe(tile + column / 64 * 1024, depth * 2 * OCTET, 1024, OCTET, true);
+  }
+};
+
+// The vectorized layout's K, which is the tensor cores' own unswizzled form: [8 rows][chunk][row].
+template <int ROW_COUNT, int CHUNK_COUNT>
+struct Octets {
+  static constexpr int ROWS = ROW_COUNT, CHUNKS = CHUNK_COUNT, OCTET = CHUNKS * 128, BYTES = ROWS / 8 * OCTET;
+
+  static DEVICE u32 at(u32 row, u32 chunk) { return row / 8 * OCTET + chunk * 128 + row % 8 * 16; }
+  static DEVICE u64 operand(u32 tile, u32 row, u32 depth) {
+    return describe(tile + row / 8 * OCTET, depth * 256, 128, OCTET, false);
+  }
+};
+
+// The vectorized layout's V: [chunk][row], where a row is a channel and a chunk a group of keys.
+template <int ROW_COUNT, int CHUNK_COUNT>
+struct Channels {
+  static constexpr int ROWS = ROW_COUNT, CHUNKS = CHUNK_COUNT, BYTES = ROWS * CHUNKS * 16;
+
+  static DEVICE u32 at(u32 row, u32 chunk) { return (chunk * ROWS + row) * 16; }
+  static DEVICE u64 operand(u32 tile, u32 row, u32 depth) {
+    return describe(tile + row * 16, depth * 2 * ROWS * 16, ROWS * 16, 128, false);
+  }
+};
+
+template <int CHUNKS>
+using KeysOf = Choose<VECTORIZED, Octets<TILE_KEYS, CHUNKS>, Swizzled<TILE_KEYS, CHUNKS>>;
+template <int BYTES, bool BY_CHANNEL>
+using ValuesOf = Choose<BY_CHANNEL, Channels<VALUE_WIDTH, TILE_KEYS * BYTES / 16>,
+                        Swizzled<TILE_KEYS, VALUE_WIDTH * BYTES / 16>>;
+
+// Tiles as the tensor cores read them, and as they come from the cache. convert.cuh bridges the two.
+constexpr bool VALUES_BY_CHANNEL = VECTORIZED || FP8_PRODUCTS;
+using QueryTile = Swizzled<TILE_ROWS, 2 * SCORE_DEPTH>;
+using KeyTile = KeysOf<2 * SCORE_DEPTH>;
+using ValueTile = ValuesOf<Q_BYTES, VALUES_BY_CHANNEL>;
+using StoredKeyTile = KeysOf<WIDENS ? SCORE_DEPTH : 2 * SCORE_DEPTH>;
+using StoredValueTile = ValuesOf<KV_BYTES, VECTORIZED>;
+constexpr bool CONVERTS_KEYS = WIDENS, CONVERTS_VALUES = KV_BYTES == 1;
