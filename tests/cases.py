@@ -1,0 +1,294 @@
+"""Builds attention calls from short descriptions, and judges them against the float64 reference.
+
+    check(Case(requests=[(5, 300)], layout="vectorized", window=(63, 0)), backend, path)
+
+A `Case` describes a call. `draw` makes its `Data`: queries, keys and values in plain order, which a test may
+change. `build` lays those out as a `Call`, with shuffled pages, NaN in all memory that no query may see,
+and -1 in all such table entries.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import pagefill
+from case_bounds import expect, faults
+from case_layouts import FLAT, arrange
+from case_tables import CONSTRUCTORS, allocate, bounds_of, draw_rule, hold, write_table
+from pagefill import reference
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E4M3_UZ, E5M2 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
+
+SCALE_KINDS = ("number", "tensor", "head", "page", "token")
+SCALED_SIZE = 8  # of stored values that have a scale, which brings them back to about 1
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    requests: Sequence[tuple[int, int]] = ((150, 700), (1, 333), (0, 40), (19, 19), (4, 257))  # q_len, kv_len
+    padding: int = 0  # rows of q past the last request
+    q_heads: int = 4
+    kv_heads: int = 2
+    head_size: int = 64
+    value_size: int | None = None
+    dtype: torch.dtype = BF16
+    cache_dtype: torch.dtype | None = None
+    out_dtype: torch.dtype | None = None
+
+    layout: str = "paged"  # one of case_layouts.LAYOUTS
+    page_size: int = 16  # of layouts that have pages
+    strided_q: bool = False  # q and out are slices of wider tensors
+    poison: float = torch.nan
+
+    form: str = "block_table"  # one of case_tables.FORMS
+    holder: str = "int32"  # one of case_tables.HOLDERS
+    run: int = 1  # a token table's page_size
+    spare_entries: int = 2
+    unseen_entry: int = -1
+
+    rule: str | None = None  # "mask", "tree_mask" or "key_ranges"
+    causal: bool = True
+    window: tuple[int, int] | None = None
+    sink_tokens: int = 0
+    scale: float | None = None
+    softcap: float | None = None
+    sink_logits: bool = False
+    alibi: str | None = None  # slopes by "head" or by "request"
+    q_scale: str | None = None  # each one of SCALE_KINDS; q has no pages
+    k_scale: str | None = None
+    v_scale: str | None = None
+    invariant: bool = False
+    seed: int = 0
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def q_lens(self):
+        return [q_len for q_len, _ in self.requests]
+
+    @property
+    def kv_lens(self):
+        return [kv_len for _, kv_len in self.requests]
+
+    @property
+    def slots_a_page(self):
+        return 1 if self.layout in FLAT else self.page_size
+
+    def __repr__(self):
+        changed = (f.name for f in dataclasses.fields(self) if repr(getattr(self, f.name)) != repr(f.default))
+        return "Case(" + ", ".join(f"{name}={getattr(self, name)!r}" for name in changed) + ")"
+
+
+@dataclass
+class Data:
+    """Stored values in fp32, request after request. `build` rounds them to the case's dtypes."""
+
+    q: torch.Tensor  # [queries, Hq, D]
+    k: torch.Tensor  # [keys, H, D]
+    v: torch.Tensor
+    rule: torch.Tensor | None
+    options: dict  # attention's keywords; scales by token are [queries, Hq] or [keys, H]
+
+
+@dataclass
+class Call:
+    case: Case
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    table: dict  # the arguments of the batch's constructor
+    options: dict  # attention's keywords that the reference takes too
+    out: torch.Tensor
+    largest_product: float
+
+    def batch(self):
+        return CONSTRUCTORS[self.case.form](**self.table)
+
+    def run(self, backend, path, batch=None):
+        """`out` and lse. `out` is poisoned first, so an element that is not written shows."""
+        self.out.fill_(torch.nan)
+        out, lse = self._call(pagefill.attention, backend, path, batch)
+        assert out is self.out
+        return out.clone(), lse
+
+    def explain(self, backend, path):
+        return self._call(pagefill.explain, backend, path, None)
+
+    def reference(self):
+        return reference.attention(self.q, self.k_cache, self.v_cache, self.batch(), **self.options)
+
+    def expected(self):
+        tensors = self.q, self.k_cache, self.v_cache
+        return expect(*tensors, self.batch(), self.options, self.out.dtype, self.largest_product)
+
+    def _call(self, function, backend, path, batch):
+        how = {"invariant": self.case.invariant, "backend": backend.name, "path": path}
+        tensors = self.q, self.k_cache, self.v_cache
+        return function(*tensors, batch or self.batch(), **self.options, **how, out=self.out, return_lse=True)
+
+
+def check(case, backend, path, data=None):
+    """Run a case, fail unless it agrees with the reference, and return `out` and lse."""
+    skip_unless_taken(case, backend)
+    return check_call(build(case, backend.device, data), backend, path)
+
+
+def check_call(call, backend, path):
+    out, lse = call.run(backend, path)
+    if report := describe_faults(call.case, out, lse, call.expected()):
+        build_key = call.explain(backend, path).build
+        pytest.fail(f"{call.case}\non {backend.name}, {path}: {build_key}\n{report}", pytrace=False)
+    return out, lse
+
+
+def skip_unless_taken(case, backend):
+    """Only the CPU takes every dtype and head size."""
+    sizes = case.head_size, case.value_size or case.head_size
+    plain_sizes = sizes in ((512, 512), (576, 512)) or all(size % 8 == 0 and size <= 256 for size in sizes)
+    plain_dtypes = case.dtype in (BF16, FP16, E4M3) and case.cache_dtype != E4M3_UZ
+    if backend.name != "cpu" and not (plain_sizes and plain_dtypes):
+        pytest.skip(f"the {backend.name} backend does not take these dtypes or head sizes")
+
+
+def draw(case, device):
+    host, bulk = torch.Generator().manual_seed(case.seed), torch.Generator(device).manual_seed(case.seed)
+    queries, keys = sum(case.q_lens), sum(case.kv_lens)
+
+    def normal(shape, scale_kind):
+        return torch.randn(shape, generator=bulk, device=device) * (SCALED_SIZE if scale_kind else 1)
+
+    def uniform(*shape):
+        return torch.rand(shape, generator=host).to(device)
+
+    def scale(kind, tokens, heads):
+        shape = {"head": (heads,), "token": (tokens, heads)}.get(kind, (1,))
+        value = (0.5 + uniform(*shape)) / SCALED_SIZE
+        return None if kind is None else value.item() if kind == "number" else value
+
+    q = normal((queries, case.q_heads, case.head_size), case.q_scale)
+    k = normal((keys, case.kv_heads, case.head_size), case.k_scale)
+    v = normal((keys, case.kv_heads, case.value_size or case.head_size), case.v_scale)
+    slopes = (len(case.requests), case.q_heads) if case.alibi == "request" else (case.q_heads,)
+    options = {name: getattr(case, name) for name in ("causal", "window", "sink_tokens", "scale", "softcap")}
+    options["sink_logits"] = 8 * uniform(case.q_heads) - 2 if case.sink_logits else None
+    options["alibi_slopes"] = 2 ** (-1 - 7 * uniform(*slopes)) if case.alibi else None
+    options["q_scale"] = scale(case.q_scale, queries, case.q_heads)
+    options["k_scale"] = scale(case.k_scale, keys, case.kv_heads)
+    options["v_scale"] = scale(case.v_scale, keys, case.kv_heads)
+    return Data(q, k, v, draw_rule(case, host) if case.rule else None, options)
+
+
+def build(case, device, data=None):
+    data = data or draw(case, device)
+    host, options = torch.Generator().manual_seed(case.seed), dict(data.options)
+    seen = _seen_keys(case, data, device)
+    pages, slots = allocate(case, host)
+
+    table = write_table(case, slots, seen.cpu().split(case.kv_lens), host)
+    table |= {case.rule: data.rule} if case.rule else {}
+    table = {name: hold(tensor, case.holder, device) for name, tensor in table.items()}
+    table["max_kv_tokens"] = sum(case.kv_lens) + case.spare_entries
+    table |= {"page_size": case.run} if case.form == "token_table" else {}
+
+    places = torch.cat([torch.arange(0), *slots]).to(device)[seen]
+
+    def pool(by_key):
+        flat = torch.full((pages * case.slots_a_page, *by_key.shape[1:]), case.poison, device=device)
+        flat[places] = by_key[seen]
+        return flat.unflatten(0, (pages, case.slots_a_page))
+
+    def padded(by_query):
+        return torch.cat([by_query, by_query.new_full((case.padding, *by_query.shape[1:]), case.poison)])
+
+    k_cache, v_cache = arrange(
+        case.layout, pool(data.k), pool(data.v), case.cache_dtype or case.dtype, case.poison
+    )
+    if case.q_scale == "token":
+        options["q_scale"] = padded(options["q_scale"])
+    for name in ("k_scale", "v_scale"):
+        if getattr(case, name) == "token":
+            options[name] = pool(options[name])
+        elif getattr(case, name) == "page":
+            by_page = options[name] * (0.5 + torch.rand(pages, 1, case.kv_heads, generator=host).to(device))
+            used = pool(torch.zeros(len(seen), 1, device=device)).eq(0).any(1, keepdim=True)
+            options[name] = torch.where(used, by_page, case.poison)
+
+    q = padded(data.q)
+    out_dtype = case.out_dtype or (BF16 if case.dtype.itemsize == 1 else case.dtype)
+    out = q.new_empty(*q.shape[:2], data.v.shape[-1])
+    q, out = _rows(q, case.dtype, case), _rows(out, out_dtype, case)
+    product = _longest(data.q, options["q_scale"]) * _longest(data.k, options["k_scale"])
+    return Call(case, q, k_cache, v_cache, table, options, out, product)
+
+
+def describe_faults(case, out, lse, expected):
+    """Where the results are out of bounds, request by request; empty if nowhere."""
+    assert out.shape == expected.out.shape
+    assert (lse.shape, lse.dtype) == (expected.lse.shape, FP32)
+    lines, starts = [], [*bounds_of(case.q_lens).tolist(), len(out)]
+    names = [f"request {number} {lengths}" for number, lengths in enumerate(case.requests)] + ["padding"]
+    results = ("out", out, expected.out, expected.out_bound), ("lse", lse, expected.lse, expected.lse_bound)
+    for result, found, wanted, bound in results:
+        wrong = faults(found, wanted, bound)
+        if not wrong.any():
+            continue
+        excess = ((found - wanted).abs() / bound).nan_to_num(torch.inf) * wrong
+        worst = tuple(int(i) for i in torch.unravel_index(excess.nan_to_num(0).argmax().cpu(), wrong.shape))
+        lines.append(
+            f"{result}: {int(wrong.sum())} of {wrong.numel()} wrong, {int(found.isnan().sum())} NaN; at worst, "
+            f"{list(worst)}: {found[worst]:.6g} for {wanted[worst]:.6g} +- {bound[worst]:.2g}"
+        )
+        places = []
+        for name, start, stop in zip(names, starts, starts[1:], strict=False):
+            if len(where := wrong[start:stop].nonzero().cpu()):
+                axes = zip(("rows", "heads", "columns"), where.T, strict=False)
+                places.append(f"  {name}: " + ", ".join(f"{axis} {_runs(at)}" for axis, at in axes))
+        lines += places[:8] + ([f"  and {len(places) - 8} more requests"] if len(places) > 8 else [])
+    return "\n".join(lines)
+
+
+def _seen_keys(case, data, device):
+    """Whether some query of its request sees each key, by the reference's reading."""
+    starts = bounds_of(case.kv_lens)
+    rule = {case.rule: data.rule.to(device)} if case.rule else {}
+    table = pagefill.Batch.from_varlen(bounds_of(case.q_lens), starts, **rule)._table
+    seen, rows = (
+        torch.zeros(len(data.k), dtype=torch.bool, device=device),
+        torch.arange(len(data.q), device=device),
+    )
+    for queries in reference._queries(table, rows, 1, 1, case.causal, case.window, case.sink_tokens):
+        seen[int(starts[queries.request]) + queries.keys] = True
+    return seen
+
+
+def _rows(values, dtype, case):
+    if not case.strided_q:
+        return values.to(dtype)
+    tokens, heads, size = values.shape
+    wider = torch.full((tokens, heads + 4, size + 16), case.poison, device=values.device).to(dtype)
+    return wider[:, 2 : 2 + heads, :size].copy_(values)
+
+
+def _longest(stored, scale):
+    """At least the norm of any real vector."""
+    if stored.numel() == 0:
+        return 0.0
+    largest_scale = torch.as_tensor(1.0 if scale is None else scale).nan_to_num(0, 0, 0).abs().max()
+    return float(stored.norm(dim=-1).max()) * float(largest_scale)
+
+
+def _runs(numbers):
+    """As in `0-63,96`."""
+    runs = []
+    for number in numbers.unique().tolist():
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = [f"{first}-{last}" if last > first else f"{first}" for first, last in runs]
+    return ",".join(shown if len(shown) <= 8 else [*shown[:6], "...", shown[-1]])

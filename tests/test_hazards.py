@@ -1,0 +1,142 @@
+"""Inputs that have broken other attention kernels."""
+
+import math
+
+import pytest
+import torch
+
+from cases import E4M3, Case, build, check, check_call, draw
+
+PATHS = ("direct", "gather")
+
+
+@pytest.fixture
+def huge(backend):
+    """Makes tensors of over 2^31 elements. They are left untouched, which costs a CPU nothing."""
+    yield lambda like, *shape: torch.empty(shape, dtype=like.dtype, device=backend.device)
+    if backend.device.type == "cuda":
+        torch.cuda.empty_cache()  # other workers share the card
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(), Case(layout="vectorized"), Case(layout="slots", form="token_table")],
+    ids=["paged", "vectorized", "slots"],
+)
+def test_pages_at_the_far_end_of_a_pool_of_over_2_31_elements(backend, huge, case):
+    call = build(case, backend.device)
+    small = [check_call(call, backend, path)[0] for path in PATHS]
+
+    size = call.k_cache[0].numel()
+    skipped = 2**31 // (2 * size) + 1
+    pool = huge(call.k_cache, skipped + len(call.k_cache), 2, size)
+    for half, name in enumerate(("k_cache", "v_cache")):
+        cache = getattr(call, name)
+        setattr(call, name, pool[:, half].unflatten(1, cache.shape[1:]))
+        getattr(call, name)[skipped:] = cache
+    entries = call.table["req_to_token" if case.form == "token_table" else "block_table"]
+    entries += skipped * (entries >= 0)
+
+    for path, wanted in zip(PATHS, small, strict=True):
+        assert torch.equal(call.run(backend, path)[0], wanted), path
+
+
+@pytest.mark.parametrize("name", ["q", "out"])
+def test_rows_past_2_31_elements(backend, huge, name):
+    call = build(Case([(130, 300), (20, 2000)], padding=5), backend.device)
+    small = [check_call(call, backend, path)[0] for path in PATHS]
+    rows = getattr(call, name)
+    spread = huge(rows, len(rows), 2**24)[:, : rows[0].numel()].unflatten(1, rows.shape[1:])
+    setattr(call, name, spread.copy_(rows))
+    for path, wanted in zip(PATHS, small, strict=True):
+        assert torch.equal(call.run(backend, path)[0], wanted), path
+
+
+@pytest.mark.parametrize("layout", ["paged", "vectorized"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_what_lies_in_the_tail_of_a_last_page_has_no_effect(backend, path, layout, causal):
+    case = Case([(5, 17), (40, 131), (1, 1), (2, 255)], layout=layout, causal=causal)
+    clean, _ = check(case.but(poison=0.0), backend, path)
+    for poison in (torch.nan, torch.inf, -3e38):
+        assert torch.equal(check(case.but(poison=poison), backend, path)[0], clean)
+
+
+@pytest.mark.parametrize("entry", [-1, 0, 2**31 - 1])
+@pytest.mark.parametrize("form", ["block_table", "page_list"])
+def test_pages_left_of_the_window_may_be_gone(backend, path, form, entry):
+    check(Case([(20, 1500), (1, 777)], form=form, window=(100, 0), unseen_entry=entry), backend, path)
+
+
+@pytest.mark.parametrize(("form", "name"), [("block_table", "block_table"), ("page_list", "page_indices")])
+def test_nothing_past_a_table_of_exactly_the_pages_used_is_read(backend, path, form, name):
+    call = build(Case([(9, 48), (30, 48)], form=form, spare_entries=0), backend.device)
+    entries = call.table[name]
+    memory = torch.cat([entries.flatten(), entries.new_full((64,), 2**31 - 1)])
+    call.table[name] = memory[: entries.numel()].view(entries.shape)
+    check_call(call, backend, path)
+
+
+@pytest.mark.parametrize("q_len", [2, 300])
+def test_one_late_key_that_scores_1000_above_the_rest(backend, path, q_len):
+    case, late = Case([(q_len, 6000)]), 5600
+    data = draw(case, backend.device)
+    data.q[..., 0], data.k[..., 0] = 32, 0
+    data.k[late, :, 0] = 256
+    out, _ = check(case, backend, path, data)
+    assert torch.equal(out, data.v[late].bfloat16().repeat_interleave(2, 0).expand_as(out))
+
+
+@pytest.mark.parametrize("step", [0.02, -0.02, 0.5])
+def test_scores_that_climb_or_fall_all_the_way(backend, path, step):
+    case = Case([(140, 2000)])
+    data = draw(case, backend.device)
+    data.q[..., 0] = 8
+    data.k[..., 0] = step * torch.arange(2000, device=backend.device)[:, None]
+    check(case, backend, path, data)
+
+
+def test_scores_that_are_all_far_below_zero(backend, path):
+    case = Case()
+    data = draw(case, backend.device)
+    data.q[..., 0], data.k[..., 0] = 512, -1024
+    check(case, backend, path, data)
+
+
+def test_softcap_saturates(backend, path):
+    case = Case([(40, 500)], softcap=50.0)
+    data = draw(case, backend.device)
+    data.q[..., 0], data.k[..., 0] = 256, 320 * data.k[..., 0].sign()
+    out, _ = check(case, backend, path, data)
+    favoured = data.k[:, 0, 0] > 0
+    mean = data.v[favoured, 0].bfloat16().float().mean(0)
+    torch.testing.assert_close(out[-1, 0].float(), mean, atol=2e-3, rtol=1e-2)
+
+
+def test_a_window_of_4096_holds_exactly_4096_keys(backend, path):
+    case = Case([(3, 5000)], window=(4095, 0))
+    data = draw(case, backend.device)
+    data.q.zero_()
+    _, lse = check(case, backend, path, data)
+    assert (lse - math.log(4096)).abs().max() < 0.5 / 4096
+
+
+def test_both_scales_of_an_fp8_cache_are_applied(backend, path):
+    call = build(Case(cache_dtype=E4M3, head_size=128), backend.device)
+    call.options |= {"k_scale": 0.25, "v_scale": 0.5}
+    check_call(call, backend, path)
+
+
+def test_nothing_depends_on_earlier_calls_of_equal_shapes(backend, path):
+    """Through one batch, as layers that differ in their numbers and strides come."""
+    case = Case(window=(200, 0))
+    batch = build(case.but(window=None), backend.device).batch()
+    for changes in (
+        {},
+        {"scale": 0.3},
+        {"layout": "head_major"},
+        {"strided_q": True},
+        {"window": (9, 0)},
+        {},
+    ):
+        call = build(case.but(**changes), backend.device)
+        assert torch.equal(call.run(backend, path, batch)[0], check_call(call, backend, path)[0]), changes

@@ -1,0 +1,46 @@
+"""Any whole GQA group and every head size, as accurately as PyTorch's own attention."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from cases import BF16, FP16, Case, build, check, draw
+
+REQUESTS = [(75, 400), (1, 140), (6, 6)]
+
+
+@pytest.mark.parametrize(("q_heads", "kv_heads"), [(3, 3), (10, 2), (7, 1), (48, 2), (160, 1)])
+def test_groups(backend, path, q_heads, kv_heads):
+    check(Case(REQUESTS, q_heads=q_heads, kv_heads=kv_heads), backend, path)
+
+
+@pytest.mark.parametrize("head_size", [8, 72, 80, 96, 112, 128, 136, 256, 512, 1, 33, 300])
+def test_head_sizes(backend, path, head_size):
+    check(Case(REQUESTS, head_size=head_size), backend, path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "head_size", "value_size"),
+    [("paged", 192, 128), ("vectorized", 72, 136), ("latent", 576, 512)],
+)
+def test_values_of_another_size(backend, path, layout, head_size, value_size):
+    check(Case(REQUESTS, layout=layout, head_size=head_size, value_size=value_size), backend, path)
+
+
+@pytest.mark.parametrize(("dtype", "head_size"), [(BF16, 64), (BF16, 128), (BF16, 256), (FP16, 64)], ids=str)
+@pytest.mark.parametrize(("q_len", "kv_len", "sharpness"), [(300, 300, 1), (200, 2500, 3), (16, 9000, 1)])
+def test_error_is_at_most_twice_pytorchs(backend, path, dtype, head_size, q_len, kv_len, sharpness):
+    case = Case([(q_len, kv_len)], dtype=dtype, head_size=head_size)
+    data = draw(case, backend.device)
+    data.q *= sharpness
+    call = build(case, backend.device, data)
+    ours, _ = call.run(backend, path)
+
+    q, k, v = (x.to(dtype).transpose(0, 1)[None] for x in (data.q, data.k, data.v))
+    k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+    visible = torch.ones(q_len, kv_len, dtype=torch.bool, device=backend.device).tril(kv_len - q_len)
+    theirs = scaled_dot_product_attention(q, k, v, attn_mask=visible)[0].transpose(0, 1)
+
+    exact = call.reference()
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
