@@ -38,9 +38,10 @@ pytest: $(TOOLS)
 	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 12"); set -x; \
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(PYTEST_FLAGS)
 
+# torch warns at every start without numpy.
 .venv/.runtime: pyproject.toml
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv
-	$(PYTHON) -m pip install --quiet '$(TORCH)'
+	$(PYTHON) -m pip install --quiet '$(TORCH)' numpy
 	$(PYTHON) -m pip install --quiet --editable .
 	touch $@
 
