@@ -5,14 +5,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from plans import visibility
 
 from pagefill.kernels.schedule import Scheduler
 from pagefill.options import describe_masking
 from pagefill.problem import Packing
 from pagefill.table import Table
+from plans import check_plan, make_plan, visibility
 
 FORMS = ["block_table", "page_list", "token_table", "varlen"]
+CAUSAL = describe_masking(True, None, 0, "none")
 RULES = ["none", "mask", "tree_mask", "key_ranges"]
 
 
@@ -43,14 +44,13 @@ def rule_block(rng, rule, q_len, kv_len):
     return None
 
 
-def draw_case(rng, form, rule, lengths=None, *, window=..., run=None, packed=None, dtype=None, **fields):
+def draw_case(rng, form, rule, lengths=None, *, blocks=None, run=None, packed=None, dtype=None, **fields):
     """A scheduler, its arguments, and the requests as `check_plan` takes them."""
     if lengths is None:
         q_lens = [rng.choice([0, 1, 3, rng.randint(1, 24 if "mask" in rule else 150)]) for _ in range(5)]
         lengths = [(q, rng.choice([0, q, rng.randint(0, 60), rng.randint(0, 2500)])) for q in q_lens]
         lengths = lengths[: rng.choice([0, 1, 3, 5, 5, 5])]
-    if window is ...:
-        window = rng.choice([None, (rng.choice([-1, 0, 17, 300]), rng.choice([-1, 0, 40]))])
+    window = rng.choice([None, (rng.choice([-1, 0, 17, 300]), rng.choice([-1, 0, 40]))])
     masking = describe_masking(rng.random() < 0.6, window, rng.choice([0, 0, 4, 70, 900]), rule)
     defaults = {
         "heads": rng.choice([1, 2, 3]),
@@ -64,7 +64,7 @@ def draw_case(rng, form, rule, lengths=None, *, window=..., run=None, packed=Non
         "split": rng.random() < 0.8,
     }
     scheduler = Scheduler(**defaults | fields)
-    blocks = [rule_block(rng, rule, *pair) for pair in lengths]
+    blocks = blocks or [rule_block(rng, rule, *pair) for pair in lengths]
     requests = []
     for (q_len, kv_len), block in zip(lengths, blocks, strict=True):
         seen, position = visibility(scheduler.masking, q_len, kv_len, rule, block)
@@ -89,6 +89,15 @@ def draw_case(rng, form, rule, lengths=None, *, window=..., run=None, packed=Non
     return SimpleNamespace(
         scheduler=scheduler, table=table, tokens=tokens, packing=packing, requests=requests
     )
+
+
+def check_case(case, flagged=()):
+    """Plan the case, and expect just the requests in `flagged` to be flagged."""
+    for b, request in enumerate(case.requests):
+        request.flagged = b in flagged
+    plan = make_plan(case.scheduler, case.table, case.tokens, case.packing)
+    check_plan(case.scheduler, plan, case.table.rule, case.tokens, case.requests)
+    return plan
 
 
 def _draw_table(rng, form, scheduler, requests, run, dtype):

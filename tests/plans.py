@@ -1,13 +1,16 @@
 """Decodes plans, and judges them against the visibility of every key, worked out by brute force."""
 
+import contextlib
 import heapq
 from collections import defaultdict
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
-import triton_support
+from triton.runtime import interpreter
 
+import triton_support
 from pagefill.kernels import plan_format
 from pagefill.kernels.plan_format import FLAGGED, WHOLE, Header, Merge, Record, Sight
 from pagefill.kernels.schedule.balance import COST
@@ -21,10 +24,47 @@ def on_device(value):
     return storage.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
+@contextlib.contextmanager
+def fenced(inputs):
+    """Fails an interpreted kernel that reads outside `inputs` and its arguments, or writes outside those."""
+    arguments = []
+
+    def span(tensor):
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * (
+            tensor.numel() > 0
+        )
+
+    def spans(values):
+        return [span(value) for value in values if isinstance(value, torch.Tensor)]
+
+    def launch(executor, *args, launch=interpreter.GridExecutor.__call__, **keywords):
+        arguments[:] = spans(args)
+        return launch(executor, *args, **keywords)
+
+    def guard(name, mask_at, also):
+        access = getattr(interpreter.InterpreterBuilder, name)
+
+        def guarded(builder, *args):
+            addresses = args[0].data[args[mask_at].data.astype(bool)][:, None]
+            starts, stops = np.array(arguments + also, np.uint64).T
+            assert ((starts <= addresses) & (addresses < stops)).any(1).all(), "out of bounds"
+            return access(builder, *args)
+
+        return mock.patch.object(interpreter.InterpreterBuilder, name, guarded)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch),
+        guard("create_masked_load", 1, spans(inputs)),
+        guard("create_masked_store", 2, []),
+    ):
+        yield
+
+
 def make_plan(scheduler, table, tokens, packing=None):
     table = type(table)(*map(on_device, table))
     packing = packing and type(packing)(*map(on_device, packing))
-    with triton_support.running():
+    with triton_support.running(), fenced([*table, *(packing or ())]):
         plan = scheduler.plan(table, tokens, packing)
     assert plan.dtype == torch.int32 and plan.shape == (scheduler.size(table, tokens),)
     return plan.cpu().numpy()
@@ -76,7 +116,7 @@ def visibility(masking, q_len, kv_len, rule="none", data=None):
         allowed[:, new] = data[:, key[new] - prefix]
         key[new] = position[key[new] - prefix]
     near = (position[:, None] - masking.left <= key) & (key <= position[:, None] + masking.right)
-    return allowed & (near | (key < masking.sink_tokens)), position
+    return allowed & (near | (key < masking.sink_tokens) & (masking.sink_tokens > 0)), position
 
 
 def row_tiles(scheduler, plan):
@@ -153,7 +193,7 @@ def _check_tile(record, steps, seen, width, rule):
 
 
 def makespan(scheduler, plan):
-    """When the last worker finishes, merging included, over the mean load with nothing cut."""
+    """When the last worker finishes, merging included, and the mean load if nothing were cut."""
     free = [0] * scheduler.workers
     listed = records(plan)
     for record in listed:

@@ -21,6 +21,37 @@ COST = constants(
 
 
 @inline
+def tally(steps: tl.tensor, tiles: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many records have at least `least` steps, and their steps in all. `steps` is sorted, downwards."""
+    count = tl.zeros([], tl.int32)
+    total = tl.zeros([], tl.int64)
+    first = tl.zeros([], tl.int32)
+    while (count == first) & (first < tiles):
+        index = first + tl.arange(0, 4096)
+        length = tl.load(steps + index, index < tiles, other=0)
+        count += tl.sum((length >= least).to(tl.int32), 0)
+        total += tl.sum(tl.where(length >= least, length, 0).to(tl.int64), 0)
+        first += 4096
+    return count, total
+
+
+@inline
+def survey(
+    steps: tl.tensor, tiles: tl.tensor, heads: tl.tensor, workers: tl.tensor, parts: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """How many records there are, how many of them are long, and the mean load."""
+    records, total = tally(steps, tiles, 1)
+    mean = tl.minimum(tl.cdiv((total + records * COST.ITEM) * heads, workers), FAR // 2).to(tl.int32)
+    candidates = tl.where((parts > 1) & (mean < FAR // 2), tiles, 0)
+    # Records shorter than any piece can be are better kept for the gaps that the pieces leave.
+    giants, giant_steps = tally(steps, candidates, mean)
+    piece = (giant_steps - giants.to(tl.int64) * mean) // tl.maximum(parts, 1)
+    least = tl.maximum(tl.maximum(mean // COST.LONG + 1 - COST.ITEM, 2 * COST.LEAST), piece.to(tl.int32))
+    long, _ = tally(steps, candidates, least)
+    return records, long, mean
+
+
+@inline
 def ranks(load: tl.tensor, workers: tl.tensor, WORKERS: tl.constexpr) -> tl.tensor:
     """How many workers are free before each one."""
     worker = tl.arange(0, WORKERS)
@@ -55,6 +86,7 @@ def deal(
 
 @inline
 def tails(deadline: tl.tensor, load: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The steps that each worker's last record must lose. `length` is 0 if another worker speaks for it."""
     return tl.where(
         (load > deadline) & (length > 0), clip(load - deadline, COST.LEAST, length - COST.LEAST), 0
     )
@@ -95,11 +127,12 @@ def cut_late_records(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each worker: a record, the steps of its tail, and the tail's pieces, 0 if it is not to be cut."""
     load, last = deal(steps, long, heads, workers, WORKERS)
-    # No item starts after the mean load, so a late one is its worker's last. A record's last item ends latest.
+    # No item starts after the mean load, so a late one is its worker's last. A record ends with its last.
     record = last // heads
     ends_record = (last >= 0) & (last % heads == heads - 1)
     length = tl.load(steps + record, ends_record, other=0)
 
+    # Bisect between a deadline that is too early and the last that is worth having.
     whole = tl.max(tl.where(last >= 0, load, 0), 0)
     early = mean + mean // (4 * COST.GAIN)
     late = whole - whole // COST.GAIN - COST.MERGE

@@ -47,7 +47,7 @@ def pack_bits(
         index = (key - first_key).to(tl.int64)
         node = tl.load(sights + (q_start + index) * SIGHT.WORDS + SIGHT.POSITION, exists & tree, other=0)
         at = tl.where(tree, node, key)
-        near = within(at, position - left, position + 1 + right) | (at < sinks)
+        near = within(at, position - left, position + 1 + right) | ((at < sinks) & (sinks > 0))
         seen = read_flags(flags, (row + index) * stride, exists & near)
         tl.store(words + word, tl.sum(seen.to(tl.int32) << bit, 1), word < word_stop)
 

@@ -1,7 +1,7 @@
 """Flags each request that sees a key whose table entry is bad.
 
 The check goes by *cells* of `cell_keys` keys: a cell is an entry, but under a rule it is one key. A chunk is
-`ROWS` runs of cells, a run to a row, so that the entries of a run can be compared. Most tables have runs of 1.
+`ROWS` runs of cells, a run to a row, so that the entries of a run can be compared. Most runs are of 1.
 """
 
 import triton.language as tl

@@ -5,7 +5,7 @@ run-time values. That is why the caller's tensors come as addresses, which `read
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any
 
@@ -24,10 +24,9 @@ def inline(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
-def constants(members: type[IntEnum] | Mapping[str, int] = {}, **more: int) -> Any:
+def constants(members: Iterable[IntEnum] = (), **more: int) -> Any:
     """Named integers as one global that kernels may read. Each launch pays for every global it names."""
-    named = members if isinstance(members, Mapping) else {member.name: member.value for member in members}
-    values = {**named, **more}
+    values = {member.name: member.value for member in members} | more
     group = tl.constexpr(dataclasses.make_dataclass("Constants", values, frozen=True)(**values))
     vars(group).update(values)  # the compiler looks inside a constexpr for attributes, but its cache does not
     return group

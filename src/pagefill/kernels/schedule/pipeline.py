@@ -76,8 +76,9 @@ def make_plan(
     rows = _rows(scheduler, table)
     entry_keys = _entry_keys(scheduler, table)
     cell_keys = 1 if ruled else entry_keys
-    lanes = 1 if table.run < 8 else 16 if table.run < 256 else 256
-    chunk_keys = min(_CELLS // lanes * table.run * cell_keys, FAR)
+    run = min(table.run, 2**48)  # all runs longer than the pool promise the same
+    lanes = 1 if run < 8 else 16 if run < 256 else 256
+    chunk_keys = min(_CELLS // lanes * run * cell_keys, FAR)
     by_last_page = table.last_page_lens is not None
     describe_requests[(1,)](
         *(requests, count, tokens, _FORMS.index(table.form), rule),
@@ -106,7 +107,7 @@ def make_plan(
         most_keys = rows.keys * (rows.count if table.form == "page_list" else count)
         check_entries[(_blocks(most_keys + count * chunk_keys, chunk_keys, 8 * workers),)](
             *(*shared, count, layout.sights_at, layout.bits_at),
-            *(*column(table.entries), pages * page_size // entry_keys, table.run),
+            *(*column(table.entries), pages * page_size // entry_keys, run),
             *(cell_keys, entry_keys // cell_keys, chunk_keys, *implied),
             *(ruled, _CELLS // lanes, lanes),
         )

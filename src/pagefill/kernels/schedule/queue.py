@@ -5,24 +5,9 @@ Every program makes the same decisions for itself, which saves a launch, and wri
 
 import triton.language as tl
 
-from pagefill.kernels.schedule.balance import COST, cut_late_records
-from pagefill.kernels.schedule.language import inline, kernel
-from pagefill.kernels.schedule.words import FAR, HEADER, MERGE, RECORD
-
-
-@inline
-def tally(steps: tl.tensor, tiles: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How many records have at least `least` steps, and their steps in all. `steps` is sorted, downwards."""
-    count = tl.zeros([], tl.int32)
-    total = tl.zeros([], tl.int64)
-    first = tl.zeros([], tl.int32)
-    while count == first:
-        index = first + tl.arange(0, 4096)
-        length = tl.load(steps + index, index < tiles, other=0)
-        count += tl.sum((length >= least).to(tl.int32), 0)
-        total += tl.sum(tl.where(length >= least, length, 0).to(tl.int64), 0)
-        first += 4096
-    return count, total
+from pagefill.kernels.schedule.balance import cut_late_records, survey
+from pagefill.kernels.schedule.language import kernel
+from pagefill.kernels.schedule.words import HEADER, MERGE, RECORD
 
 
 @kernel
@@ -41,10 +26,7 @@ def write_queue(
     WORKERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    records, total = tally(steps, tiles, 1)
-    mean = tl.minimum(tl.cdiv((total + records * COST.ITEM) * heads, workers), FAR // 2).to(tl.int32)
-    least = tl.maximum(mean // COST.LONG + 1 - COST.ITEM, 2 * COST.LEAST)
-    long, _ = tally(steps, tl.where((most_parts > 1) & (mean < FAR // 2), tiles, 0), least)
+    records, long, mean = survey(steps, tiles, heads, workers, most_parts)
     late, tail, pieces = cut_late_records(steps, long, mean, heads, workers, most_parts, WORKERS)
 
     cut = pieces > 0

@@ -50,15 +50,15 @@ def describe_requests(
     sinks: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    chaos = bounds_are_bad(cu_q, cu_q_stride, count, tokens, BLOCK)
+    garbled = bounds_are_bad(cu_q, cu_q_stride, count, tokens, BLOCK)
     spans = (form == FORM.PAGE_LIST) | (form == FORM.VARLEN)
     mask_so_far = tl.zeros([], tl.int64)
     chunks_so_far = tl.zeros([], tl.int64)
     for first in range(0, count + 1, BLOCK):
         # With a bad cu_seqlens_q, all tokens are padding, and flagged.
         b = first + tl.arange(0, BLOCK).to(tl.int64)
-        q_start = read(cu_q, b * cu_q_stride, (b <= count) & ~chaos)
-        q_len = tl.where(b == count, tokens, read(cu_q, (b + 1) * cu_q_stride, (b < count) & ~chaos))
+        q_start = read(cu_q, b * cu_q_stride, (b <= count) & ~garbled)
+        q_len = tl.where(b == count, tokens, read(cu_q, (b + 1) * cu_q_stride, (b < count) & ~garbled))
         q_len -= q_start
         real = (b < count) & (q_len > 0)
 
@@ -73,8 +73,8 @@ def describe_requests(
         ragged = (lens_count_last_page != 0) & (room > 0)
         kv_len = tl.where((lens != 0) & (lens_count_last_page == 0), given, room)
         kv_len += tl.where(ragged, given - row_keys, 0)
-        measured = within(kv_len, 0, FAR) & (kv_len <= room) & (placed | ~spans) & (~ragged | (given >= 1))
-        measured &= ~ragged | (given <= row_keys)
+        measured = within(kv_len, 0, FAR) & (kv_len <= room) & (placed | ~spans)
+        measured &= within(given, 1, row_keys + 1) | ~ragged
         sound = measured & placed
 
         # A block of unknown size hides where the later ones start, so it counts as overrunning the mask.
@@ -92,7 +92,7 @@ def describe_requests(
         fits = (slot >= 0) & (slot <= next_slot) & (next_slot <= capacity) & (kv_len <= next_slot - slot)
         sound &= fits | ~gathered
 
-        flagged = (real & ~sound) | chaos
+        flagged = (real & ~sound) | garbled
         sound &= real
         kv_len = tl.where(sound, kv_len, 0)
         entries = tl.where(sound, row, 0) * row_stride

@@ -50,7 +50,7 @@ def describe_sights(
     depth = count_flags(data, data_stride, row, tl.where(tree, q_len, 0)) - 1
     position = tl.where(sound, prefix + tl.where(tree, depth, i), 0)
 
-    # The rule's own range. A mask's stands for its bits until they are read, and is only a guess at solidity.
+    # The rule's own range. A mask has none, but counts as solid throughout until `bits` finds a hole.
     rule_start = clip(read(data, token * data_row_stride, ranged), 0, kv_len)
     rule_stop = read(data, token * data_row_stride + data_stride, ranged)
     rule_stop = clip(tl.where(tree, prefix, tl.where(masked, kv_len, rule_stop)), 0, kv_len)

@@ -43,8 +43,8 @@ SIGHT = constants(plan_format.Sight, WORDS=plan_format.SIGHT_WORDS)
 PART = constants(WHOLE=plan_format.WHOLE, FLAGGED=plan_format.FLAGGED)
 REQUEST = constants(Request, WORDS=len(Request))
 EXTENT = constants(Extent, WORDS=len(Extent))
-FORM = constants(numbered(get_args(Form)))
-RULE = constants(numbered(get_args(Rule)))
+FORM = constants(**numbered(get_args(Form)))
+RULE = constants(**numbered(get_args(Rule)))
 FAR = tl.constexpr(options.FAR)
 
 
