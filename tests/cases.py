@@ -240,8 +240,8 @@ def describe_faults(case, out, lse, expected):
         excess = ((found - wanted).abs() / bound).nan_to_num(torch.inf) * wrong
         worst = tuple(int(i) for i in torch.unravel_index(excess.nan_to_num(0).argmax().cpu(), wrong.shape))
         lines.append(
-            f"{result}: {int(wrong.sum())} of {wrong.numel()} wrong, {int(found.isnan().sum())} NaN; at worst, "
-            f"{list(worst)}: {found[worst]:.6g} for {wanted[worst]:.6g} +- {bound[worst]:.2g}"
+            f"{result}: {int(wrong.sum())} of {wrong.numel()} wrong, {int(found.isnan().sum())} NaN; "
+            f"worst at {list(worst)}: {found[worst]:.6g} for {wanted[worst]:.6g} +- {bound[worst]:.2g}"
         )
         places = []
         for name, start, stop in zip(names, starts, starts[1:], strict=False):
