@@ -2,8 +2,11 @@
 
 from pagefill.api.attention import attention
 from pagefill.api.explain import explain
+from pagefill.api.gather import gather
+from pagefill.api.merge import merge
+from pagefill.api.write import write_kv
 from pagefill.batch import Batch
 from pagefill.cache import vectorized_view
 from pagefill.errors import PagefillError
 
-__all__ = ["Batch", "PagefillError", "attention", "explain", "vectorized_view"]
+__all__ = ["Batch", "PagefillError", "attention", "explain", "gather", "merge", "vectorized_view", "write_kv"]

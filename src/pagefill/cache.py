@@ -12,6 +12,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 WIDE = (torch.bfloat16, torch.float16, torch.float32)
 VECTOR_BYTES = 16
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _SHAPES = "[slots, H, D], [P, S, H, D], or the vectorized pair K [P, H, D/x, S, x] and V [P, H, S/x, Dv, x]"
 
 
@@ -47,6 +48,11 @@ class Cache(NamedTuple):
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as signed integers, which can be moved whatever the number format."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def require_elements(name: str, tensor: torch.Tensor) -> None:
@@ -102,7 +108,9 @@ def _vectorized(k: torch.Tensor, v: torch.Tensor | None) -> Cache:
     _require_dense_heads("k_cache", k, 2)
     _require_dense_heads("v_cache", v, 2)
     k_strides, v_strides = (Strides(t.stride(0), 0, t.stride(1)) for t in (k, v))
-    return Cache("vectorized", k.dtype, pages, page_size, heads, vectors * x, v.shape[3], k_strides, v_strides)
+    return Cache(
+        "vectorized", k.dtype, pages, page_size, heads, vectors * x, v.shape[3], k_strides, v_strides
+    )
 
 
 def _require_dense_heads(name: str, tensor: torch.Tensor, first_axis: int) -> None:

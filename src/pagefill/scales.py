@@ -1,7 +1,7 @@
 """Dequantisation scales: real value = stored value * scale."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -9,13 +9,26 @@ from pagefill.cache import Cache
 from pagefill.errors import refusal, require_number, require_tensor, shown
 
 Scale = float | torch.Tensor
-"""Once checked: a number, or an fp32 view of shape `[P, S, H]` (`[T, Hq]` for q), with stride 0 where shared."""
+"""Once checked: a number, or an fp32 view `[P, S, H]` (`[T, Hq]` for q), with stride 0 where shared."""
 
 ScaleKind = Literal["number", "head", "token"]
 """A number on the host; a tensor that varies by head at most; a tensor that may vary by page or token."""
 
+SMALLEST_SCALE = 2.0**-64
+"""No computed scale is less, so that a row of zeros has one that can be divided by."""
 
-def cache_scale(name: str, value: Scale | None, cache: Cache, device: torch.device) -> tuple[Scale, ScaleKind]:
+
+class Written(NamedTuple):
+    """K or V of a checked `write_kv` call."""
+
+    new: torch.Tensor
+    cache: torch.Tensor
+    scale: Scale | None
+
+
+def cache_scale(
+    name: str, value: Scale | None, cache: Cache, device: torch.device
+) -> tuple[Scale, ScaleKind]:
     """Check `k_scale` or `v_scale`."""
     return _checked(name, value, (cache.pages, cache.page_size, cache.heads), device)
 
@@ -38,7 +51,7 @@ def _checked(
     if not value.is_floating_point():
         raise refusal(name, shown(value), "a number or a float tensor")
     if value.dim() == len(shape) and _broadcasts(value.shape, shape):
-        if any([size != 1 for size in value.shape[:-1]]):
+        if any(size != 1 for size in value.shape[:-1]):
             if value.dtype != torch.float32:  # converting would copy a pool's worth at every call
                 raise refusal(name, shown(value), "float32, for scales by page or token")
             return value.expand(shape), "token"
@@ -51,4 +64,4 @@ def _checked(
 
 
 def _broadcasts(found: Sequence[int], wanted: Sequence[int]) -> bool:
-    return all([size == 1 or size == full for size, full in zip(found, wanted, strict=True)])
+    return all(size == 1 or size == full for size, full in zip(found, wanted, strict=True))

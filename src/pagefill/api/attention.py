@@ -4,8 +4,9 @@ from typing import Literal, TypedDict, Unpack, overload
 
 import torch
 
-from pagefill.api.checks import table_of
+from pagefill.api.checks import Keywords, is_traced, table_of
 from pagefill.api.launch import attend
+from pagefill.api.ops import traced_attention
 from pagefill.batch import Batch
 from pagefill.scales import Scale
 
@@ -111,6 +112,9 @@ def attention(
         causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
         out, return_lse, invariant, backend, path,
     )  # fmt: skip
-    table_of(batch)
-    out, lse = attend(q, k_cache, v_cache, batch, keywords)
+    table = table_of(batch)
+    if is_traced(q):
+        out, lse = traced_attention(q, k_cache, v_cache, table, Keywords(*keywords))
+    else:
+        out, lse = attend(q, k_cache, v_cache, batch, keywords)
     return out if lse is None else (out, lse)

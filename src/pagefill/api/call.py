@@ -8,8 +8,7 @@ import torch
 from pagefill.api import memory
 from pagefill.api.checks import Keywords, Numbers, describe_call
 from pagefill.api.choice import Setting, setting_for
-from pagefill.backends import NAMES
-from pagefill.errors import require_choice
+from pagefill.api.gathered import Sharing
 from pagefill.table import Table
 
 MOST_CALLS = 4096
@@ -45,7 +44,6 @@ def checked(
 
 def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, given: Keywords) -> Call:
     problem, numbers = describe_call(q, k, v, table, given)
-    require_choice("backend", given.backend, ("auto", *NAMES))
     out, cache = given.out, problem.cache
     if out is None:
         row = cache.value_size * problem.out_dtype.itemsize | problem.out_alignment
@@ -68,7 +66,8 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, give
         memory.extent(k),
         memory.extent(v),
     )
-    return Call(setting_for(problem, given.backend, given.path, latent), numbers, extents)
+    sharing = Sharing(memory.alignment(q), latent)
+    return Call(setting_for(problem, given.backend, given.path, sharing), numbers, extents)
 
 
 def _signature(
@@ -94,7 +93,7 @@ def _signature(
         heads, size, tokens > 0, q.stride(), q.dtype, q.device,
         k.shape, k.stride(), k.dtype, k.device,
         v.shape, v.stride(), v.dtype, v.device,
-        (q.data_ptr() | k_address | v_address) & 15, k_address == v_address,
+        q.data_ptr() & 15, (k_address | v_address) & 15, k_address == v_address,
         (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled(),
         table.form, table.run, table.rule, out, backend, path,
         causal, scale, sinks, softcap, return_lse, invariant,

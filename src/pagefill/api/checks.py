@@ -1,9 +1,10 @@
 """Checks the arguments of `attention`. Nothing here reads a tensor's contents or address."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
+from pagefill.backends import NAMES
 from pagefill.batch import Batch
 from pagefill.cache import FP8, VECTOR_BYTES, WIDE, Cache, describe_cache, dtype_name, require_elements
 from pagefill.errors import refusal, require_choice, require_flag, require_number, require_tensor, shown
@@ -46,6 +47,25 @@ class Numbers(NamedTuple):
     v_scale: float | None
 
 
+def is_traced(tensor: object) -> bool:
+    """Whether a call must go through the operators, because its tensors may be stand-ins."""
+    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor
+
+
+def on_device(scale: Scale | None, like: object) -> Scale | None:
+    """A trace cannot read a one-element scale on the host as a number, so it copies it to `like`'s GPU."""
+    if not isinstance(scale, torch.Tensor) or not isinstance(like, torch.Tensor):
+        return scale
+    if scale.is_cpu and not like.is_cpu and scale.numel() == 1:
+        return cast(torch.Tensor, torch.ops.pagefill.upload(scale, like.device))
+    return scale
+
+
+def split_scale(scale: Scale | None) -> tuple[torch.Tensor | None, float | None]:
+    """A scale as operators take it."""
+    return (scale, None) if scale is None or isinstance(scale, torch.Tensor) else (None, float(scale))
+
+
 def table_of(batch: Batch) -> Table:
     if not isinstance(batch, Batch):
         raise refusal("batch", shown(batch), "a pagefill.Batch")
@@ -64,6 +84,7 @@ def describe_call(
     cache = describe_pool(k_cache, require_tensor("v_cache", v_cache), table)
     _check_query(q, cache)
     require_flag("return_lse", given.return_lse)
+    require_choice("backend", given.backend, ("auto", *NAMES))
     require_choice("path", given.path, PATHS)
     heads = q.shape[1]
     _check_by_head("sink_logits", given.sink_logits, q.device, [(heads,)])
@@ -155,9 +176,13 @@ def _check_query(q: torch.Tensor, cache: Cache) -> None:
         raise refusal("q", shown(q), f"the head size of k_cache, {cache.head_size}")
     if q.shape[1] == 0 or q.shape[1] % cache.heads:
         raise refusal("q", shown(q), f"a head count that is a multiple of k_cache's {cache.heads}")
-    if q.dtype != cache.dtype and not (q.dtype in WIDE and cache.dtype in FP8):
+    require_storable("q", q.dtype, cache)
+
+
+def require_storable(name: str, dtype: torch.dtype, cache: Cache) -> None:
+    if dtype != cache.dtype and not (dtype in WIDE and cache.dtype in FP8):
         accepted = f"the dtype of k_cache, {dtype_name(cache.dtype)}, or 16 or 32 bits over an FP8 cache"
-        raise refusal("q", dtype_name(q.dtype), accepted)
+        raise refusal(name, dtype_name(dtype), accepted)
 
 
 def _check_by_head(

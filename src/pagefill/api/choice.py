@@ -4,37 +4,91 @@ import functools
 from typing import NamedTuple
 
 from pagefill import backends
+from pagefill.api.gathered import Sharing, gathered_problem, is_widened, scratch_bytes
+from pagefill.api.indices import Route, key_bound, route_for
 from pagefill.backends.base import Kernel
 from pagefill.errors import PagefillError
 from pagefill.problem import Problem
 from pagefill.table import Table
 
+# When path="auto" gathers.
+LEAST_ROWS_A_KEY = 2048
+"""Packed query rows that read each key, on average. With fewer, one more pass over the keys is not repaid."""
+LEAST_FAST_RUN = 8
+"""Adjacent tokens that the direct path needs to load at full speed."""
+MOST_KEYS_A_TOKEN = 128
+"""Capacity for each new token. With more, most keys may belong to requests that have few queries."""
+MOST_SCRATCH_BYTES = 2**30
+
 
 class Setting:
     """What like layers have in common, over all batches. Equal ones are one object, and so hash quickly."""
 
-    def __init__(self, problem: Problem, backend: str, path: str, latent: bool) -> None:
-        self.problem = problem
-        self.path = path
-        self.latent = latent
-        """Whether V is the leading channels of K."""
+    def __init__(self, problem: Problem, backend: str, path: str, sharing: Sharing) -> None:
+        self.problem, self.path, self.sharing = problem, path, sharing
         self.backend, self.why_backend = backends.choose(backend, problem.device)
 
     @functools.cached_property
     def direct(self) -> Kernel:
         return backends.load(self.backend).kernel_for(self.problem, self.problem)
 
+    def gathered(self, capacity: int) -> Kernel:
+        problem = gathered_problem(self.problem, self.sharing, capacity)
+        return backends.load(self.backend).kernel_for(problem, self.problem)
+
 
 setting_for = functools.lru_cache(maxsize=1024)(Setting)
 
 
 class Choice(NamedTuple):
-    path: str
     why: str
     kernel: Kernel
+    route: Route | None
+    """None on the direct path."""
+
+    @property
+    def path(self) -> str:
+        return "direct" if self.route is None else "gather"
 
 
 def choose(setting: Setting, table: Table, tokens: int) -> Choice:
-    if setting.path == "gather":
-        raise PagefillError("path is 'gather', which is not built yet; expected 'auto' or 'direct'")
-    return Choice("direct", "pages are read in place", setting.direct)
+    """A forced path runs or is refused. `auto` takes its second choice if the backend refuses its first."""
+    if setting.path != "auto":
+        return _on_path(setting, table, setting.path == "gather", f"path={setting.path!r} was asked for")
+    gathers, why = prefers_gather(setting.problem, table, tokens)
+    try:
+        return _on_path(setting, table, gathers, why)
+    except PagefillError as first:
+        try:
+            return _on_path(setting, table, not gathers, f"the other path is refused ({first})")
+        except PagefillError:
+            raise first from None
+
+
+def prefers_gather(problem: Problem, table: Table, tokens: int) -> tuple[bool, str]:
+    """The rule of path="auto", and its reason."""
+    if problem.device.type == "cpu":
+        return False, "the CPU gains nothing from a copy"
+    run = problem.run if problem.form == "token_table" else problem.cache.page_size
+    short_runs = run < LEAST_FAST_RUN and problem.form != "varlen"
+    if not short_runs and not is_widened(problem):
+        return False, "the cache loads at full speed as it lies"
+    if problem.invariant:
+        return False, "with invariant=True the path does not follow the batch"
+    if problem.masking.windowed or problem.rule == "key_ranges":
+        return False, "a gather would copy keys that no query sees"
+    if tokens * problem.group < LEAST_ROWS_A_KEY * table.requests:
+        return False, "too few query rows read each key to repay a copy"
+    if (capacity := key_bound(table, problem.cache)) is None:
+        return False, "a gather needs max_kv_tokens"
+    if capacity > MOST_KEYS_A_TOKEN * tokens or scratch_bytes(problem, capacity) > MOST_SCRATCH_BYTES:
+        return False, f"a copy of up to {capacity} keys is too large"
+    cost = f"lies in runs of {run}" if short_runs else "needs widening"
+    return True, f"many query rows read each key, and the cache {cost}"
+
+
+def _on_path(setting: Setting, table: Table, gathers: bool, why: str) -> Choice:
+    if not gathers:
+        return Choice(why, setting.direct, None)
+    route = route_for(table, setting.problem.cache, setting.problem.device)
+    return Choice(why, setting.gathered(route.capacity), route)

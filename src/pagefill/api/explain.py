@@ -45,4 +45,5 @@ def explain(
     check_batch(table, q.shape[0], setting.problem)
     choice = choose(setting, table, q.shape[0])
     reason = f"{setting.why_backend}; {choice.why}"
-    return Explanation(setting.backend, choice.path, choice.kernel.build, reason, None)
+    route = None if choice.route is None else choice.route.name
+    return Explanation(setting.backend, choice.path, choice.kernel.build, reason, route)

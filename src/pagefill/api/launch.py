@@ -1,5 +1,6 @@
 """Runs a checked `attention` call, with what its batch has already derived."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,12 +8,15 @@ import torch
 from pagefill import env
 from pagefill.api.call import checked, require_own_memory
 from pagefill.api.checks import check_batch
-from pagefill.api.choice import Setting, choose
+from pagefill.api.choice import Choice, Setting, choose
+from pagefill.api.gathered import gathered_operands, gathered_table
+from pagefill.api.indices import Indices, Route, check_kept, kept_indices
 from pagefill.api.place import HOST, Place, is_capturing, made_current, place_of
 from pagefill.api.shared import device_table, kept
 from pagefill.backends.base import Kernel
 from pagefill.batch import Batch
-from pagefill.problem import Operands
+from pagefill.contents import check_table
+from pagefill.problem import Operands, Packing
 from pagefill.table import Table
 
 
@@ -23,6 +27,7 @@ class Launch(NamedTuple):
     table: Table
     plan: torch.Tensor
     scratch: torch.Tensor | None
+    gathering: tuple[Route, Indices] | None
 
 
 def attend(
@@ -46,15 +51,13 @@ def attend(
     problem = setting.problem
     tokens, heads, cache = q.shape[0], problem.q_heads, problem.cache
     if out is None:
-        out = torch.empty(tokens, heads, cache.value_size, dtype=problem.out_dtype, device=problem.device)
+        out = q.new_empty(tokens, heads, cache.value_size, dtype=problem.out_dtype)
     else:
         require_own_memory(call, out, q, k, v, keywords)
     if return_lse and lse is None:
-        lse = torch.empty(tokens, heads, dtype=torch.float32, device=problem.device)
+        lse = q.new_empty(tokens, heads, dtype=torch.float32)
 
     if (env.checks_tables() and not is_capturing(place)) or (tokens == 0 and place is HOST):
-        from pagefill.contents import check_table
-
         check_batch(table, tokens, problem)
         check_table(table, tokens, cache, problem.masking)
     if tokens == 0:
@@ -65,7 +68,7 @@ def attend(
     launch = batch._derived.get((setting, tokens, place))
     if launch is None:
         launch = batch._derived[setting, tokens, place] = _prepare(batch, setting, tokens, place)
-    kernel, table, plan, scratch = launch
+    kernel, table, plan, scratch, gathering = launch
 
     if sink_logits is not None:
         sink_logits = sink_logits.float().contiguous()
@@ -78,17 +81,40 @@ def attend(
     if v_scale is None:
         v_scale = _spread(v_tensor, cache.pages, cache.page_size, cache.heads)
     operands = Operands(q, k, v, out, lse, scale, softcap, sink_logits, slopes, q_scale, k_scale, v_scale)
+    if gathering is not None:
+        route, indices = gathering
+        if env.checks_gather() and not is_capturing(place):
+            check_kept(batch, cache, route, indices, problem.device, place)
+        operands = gathered_operands(problem, setting.sharing, operands, indices)
     kernel.run(operands, table, plan, scratch)
     return out, lse
 
 
+def plan_key(choice: Choice, tokens: int, place: Place) -> Hashable:
+    return choice.kernel.planner, tokens, choice.path, place
+
+
+def kept_plan(
+    batch: Batch, setting: Setting, choice: Choice, tokens: int, place: Place
+) -> tuple[torch.Tensor, Indices | None]:
+    """The plan, and on the gather path the indices. Either path is planned from the caller's own table."""
+    device, planner = setting.problem.device, choice.kernel.planner
+    table, indices, packing = device_table(batch, device, place), None, None
+    if choice.route is not None:
+        indices = kept_indices(batch, setting.problem.cache, choice.route, device, place)
+        packing = Packing(indices.starts, choice.route.capacity)
+    return kept(batch, plan_key(choice, tokens, place), lambda: planner.plan(table, tokens, packing)), indices
+
+
 def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launch:
     check_batch(batch._table, tokens, setting.problem)
-    path, _, kernel = choose(setting, batch._table, tokens)
-    table = device_table(batch, setting.problem.device, place)
-    planner = kernel.planner
-    plan = kept(batch, (planner, tokens, path, place), lambda: planner.plan(table, tokens, None))
-    return Launch(kernel, table, plan, kept(batch, ("scratch", kernel.scratch_key, place), kernel.scratch))
+    choice = choose(setting, batch._table, tokens)
+    plan, indices = kept_plan(batch, setting, choice, tokens, place)
+    kernel, table = choice.kernel, device_table(batch, setting.problem.device, place)
+    scratch = kept(batch, ("scratch", kernel.scratch_key, place), kernel.scratch)
+    if choice.route is None or indices is None:
+        return Launch(kernel, table, plan, scratch, None)
+    return Launch(kernel, gathered_table(table, indices), plan, scratch, (choice.route, indices))
 
 
 def _spread(scale: torch.Tensor, *shape: int) -> torch.Tensor:

@@ -26,7 +26,7 @@ def extent(tensor: torch.Tensor, first_axis: int = 0) -> int:
 def require_writable(name: str, tensor: torch.Tensor, others: Mapping[str, object]) -> None:
     """Refuse a destination whose elements share memory with each other, or with a tensor among `others`."""
     reach = 1
-    for stride, size in _axes(tensor) if tensor.numel() else []:
+    for stride, size in [] if tensor.is_contiguous() else _axes(tensor):
         if stride < reach:
             raise refusal(name, f"strided {list(tensor.stride())}", "elements that do not overlap")
         reach += (size - 1) * stride
@@ -37,6 +37,9 @@ def require_writable(name: str, tensor: torch.Tensor, others: Mapping[str, objec
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """False if two tensors surely share no byte. Slices of one buffer that interleave evenly share none."""
+    a_storage, b_storage = a.untyped_storage(), b.untyped_storage()
+    if not -b_storage.nbytes() < b_storage.data_ptr() - a_storage.data_ptr() < a_storage.nbytes():
+        return False
     if a.device != b.device or a.numel() == 0 or b.numel() == 0:
         return False
     a_axes, b_axes = ([(stride * t.itemsize, size) for stride, size in _axes(t) if stride] for t in (a, b))

@@ -1,0 +1,90 @@
+"""The gather path: a call restated over a contiguous copy of its keys."""
+
+from typing import NamedTuple
+
+import torch
+
+from pagefill.api.indices import Indices, kernels_for
+from pagefill.cache import FP8, VECTOR_BYTES, Cache, Strides
+from pagefill.problem import Operands, Problem
+from pagefill.scales import Scale, ScaleKind
+from pagefill.table import Table
+
+
+class Sharing(NamedTuple):
+    """What the gather path needs to know of a call's addresses. The defaults are the usual case."""
+
+    q_alignment: int = VECTOR_BYTES
+    latent: bool = False
+    """Whether V is the leading channels of K, so that one copy serves both."""
+
+
+def is_widened(problem: Problem) -> bool:
+    return problem.cache.dtype in FP8 and problem.q_dtype.itemsize == 2
+
+
+def gathered_dtype(problem: Problem) -> torch.dtype:
+    return problem.q_dtype if is_widened(problem) else problem.cache.dtype
+
+
+def scratch_bytes(problem: Problem, capacity: int) -> int:
+    cache = problem.cache
+    return capacity * cache.heads * (cache.head_size + cache.value_size) * gathered_dtype(problem).itemsize
+
+
+def gathered_problem(problem: Problem, sharing: Sharing, capacity: int) -> Problem:
+    dtype, heads = gathered_dtype(problem), problem.cache.heads
+    size, value_size = problem.cache.head_size, problem.cache.value_size
+    v_line = size if sharing.latent else value_size
+    k_strides, v_strides = (Strides(heads * line, 0, line) for line in (size, v_line))
+    cache = Cache("slots", dtype, max(capacity, 1), 1, heads, size, value_size, k_strides, v_strides)
+    bits = sharing.q_alignment | (size | v_line) * dtype.itemsize
+    return problem._replace(cache=cache, alignment=bits & -bits, form="varlen", run=1)
+
+
+def gathered_table(table: Table, indices: Indices) -> Table:
+    return Table(
+        "varlen", table.cu_seqlens_q, starts=indices.starts, rule=table.rule, rule_data=table.rule_data
+    )
+
+
+def gathered_operands(problem: Problem, sharing: Sharing, operands: Operands, indices: Indices) -> Operands:
+    """Copy one layer's keys, and any scales that go by page or token."""
+    cache = problem.cache
+    k, v = copy_rows(
+        cache, operands.k, None if sharing.latent else operands.v, indices, gathered_dtype(problem)
+    )
+    return operands._replace(
+        k=k,
+        v=k[..., : cache.value_size] if v is None else v,
+        k_scale=_gathered_scale(operands.k_scale, problem.k_scale, cache, indices),
+        v_scale=_gathered_scale(operands.v_scale, problem.v_scale, cache, indices),
+    )
+
+
+def copy_rows(
+    cache: Cache, k: torch.Tensor, v: torch.Tensor | None, indices: Indices, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    k_out, v_out = empty_rows(cache, k, v, indices, dtype)
+    kernels_for(k.device).gather_rows(cache, k, v, *indices, k_out, v_out)
+    return k_out, v_out
+
+
+def empty_rows(
+    cache: Cache, k: torch.Tensor, v: torch.Tensor | None, indices: Indices, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    rows = torch.sym_max(indices.slots.shape[0], 1)  # kernels are never given a cache without an address
+    return (
+        k.new_empty(rows, cache.heads, cache.head_size, dtype=dtype),
+        None if v is None else v.new_empty(rows, cache.heads, cache.value_size, dtype=dtype),
+    )
+
+
+def _gathered_scale(scale: Scale, kind: ScaleKind, cache: Cache, indices: Indices) -> Scale:
+    if not isinstance(scale, torch.Tensor):
+        return scale
+    if kind == "head":
+        return scale.as_strided((max(indices.slots.shape[0], 1), 1, cache.heads), (0, 0, scale.stride(2)))
+    strides = Strides(*scale.stride())  # the scales are a cache with a head size of 1
+    pool = Cache("paged", scale.dtype, cache.pages, cache.page_size, cache.heads, 1, 1, strides, strides)
+    return copy_rows(pool, scale[..., None], None, indices, scale.dtype)[0].view(-1, 1, cache.heads)
