@@ -24,7 +24,7 @@ def inline(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
-def constants(members: Iterable[IntEnum] = (), **more: int) -> Any:
+def constants(members: Iterable[IntEnum] = (), /, **more: int) -> Any:
     """Named integers as one global that kernels may read. Each launch pays for every global it names."""
     values = {member.name: member.value for member in members} | more
     group = tl.constexpr(dataclasses.make_dataclass("Constants", values, frozen=True)(**values))

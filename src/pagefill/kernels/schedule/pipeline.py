@@ -34,7 +34,7 @@ _RECORDS = 128
 class _Rows(NamedTuple):
     """Every form as rows of keys. A request owns one row, or a span of them."""
 
-    count: int
+    height: int
     stride: int
     keys: int
 
@@ -104,7 +104,7 @@ def make_plan(
             )
 
     if table.entries is not None:
-        most_keys = rows.keys * (rows.count if table.form == "page_list" else count)
+        most_keys = rows.keys * (rows.height if table.form == "page_list" else count)
         check_entries[(_blocks(most_keys + count * chunk_keys, chunk_keys, 8 * workers),)](
             *(*shared, count, layout.sights_at, layout.bits_at),
             *(*column(table.entries), pages * page_size // entry_keys, run),
