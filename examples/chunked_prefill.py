@@ -68,12 +68,16 @@ def generate_paged(model, prompt, count, chunk=256, page_size=16):
 def generate_plain(model, prompt, count):
     """The same with the model's own attention and cache, and the prompt in one piece."""
     model.set_attn_implementation("sdpa")
-    tokens, cache, logits = prompt, None, []
-    while len(logits) < count:
-        step = model(tokens[None], past_key_values=cache, logits_to_keep=1)
-        logits.append(step.logits[0, -1])
-        tokens, cache = logits[-1].argmax(keepdim=True), step.past_key_values
-    return torch.stack(logits).argmax(-1), torch.stack(logits)
+    result = model.generate(
+        prompt[None],
+        attention_mask=torch.ones_like(prompt[None]),
+        do_sample=False,
+        max_new_tokens=count,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences[0, len(prompt) :], torch.cat(result.logits)
 
 
 def load():
