@@ -57,17 +57,17 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     widths = [keys for keys in (128, 96, 80, 64, 48, 32, 16) if keys * q_bytes % 32 == 0]
     keys = tile_keys or next(keys for keys in widths if registers(keys) <= budget and stages(keys) >= 2)
     q_registers = round_up(cache.head_size * q_bytes, 32) // 8
-    converts = cache.dtype.itemsize == 1
+    held = q_registers if registers(keys) + q_registers <= budget and cache.dtype.itemsize == q_bytes else 0
     return Tiling(
         tile_rows=rows,
         tile_keys=keys,
         value_width=width,
         stages=min(stages(keys), 4),
-        q_in_registers=registers(keys) + q_registers <= budget and not (converts and q_bytes == 2),
+        q_in_registers=held > 0,
         folds=folds,
         fold_width=128 if own_width % 128 == 0 and keys == 128 else 64,
         lazy=not folds and not problem.alibi and stages(keys) > 2,  # ALiBi outgrows its peak all the time
-        producer_registers=40 if plain and not (converts and q_bytes == 2) else 56,
+        producer_registers=40 if registers(keys) + held > _BUSY_REGISTERS else 56,
     )
 
 

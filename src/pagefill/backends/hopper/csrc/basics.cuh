@@ -29,8 +29,12 @@ DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
 DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
 constexpr u32 ALL_LANES = ~0u;
-DEVICE u32 lane() { return threadIdx.x % 32; }
-DEVICE u32 warp() { return threadIdx.x / 32 % 4; }  // within its warpgroup
+
+// Hides x from the optimiser, which would work out all that follows from it ahead of the loops, and spill.
+DEVICE u32 opaque(u32 x) { asm volatile("" : "+r"(x)); return x; }
+DEVICE u32 thread() { return opaque(threadIdx.x) % 128; }  // within its warpgroup
+DEVICE u32 warp() { return thread() / 32; }
+DEVICE u32 lane() { return thread() % 32; }
 
 // Tells ptxas that the warp agrees on x, so that what follows from it can live in uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }

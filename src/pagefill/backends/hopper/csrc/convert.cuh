@@ -3,14 +3,18 @@
 #include "ptx.cuh"
 #include "tiles.cuh"
 
+// How many of a thread's `loads` to have in flight at once. Each takes four registers.
+constexpr int batch_of(int loads) { return loads % 4 == 0 && PRODUCER_REGISTERS > 40 ? 4 : loads % 2 == 0 ? 2 : 1; }
+
 // Calls `write(row, chunk, its 16 bytes)` for every chunk of a tile. Eight adjacent lanes take eight adjacent
 // rows, which is free of bank conflicts in every form.
 template <class Tile, class Write>
 DEVICE void for_each_chunk(u32 tile, Write write) {
   constexpr int ROWS = Tile::ROWS % 32 == 0 ? 32 : 16, CHUNKS = 128 / ROWS;  // at a time
-  constexpr int PASSES = Tile::ROWS / ROWS, BATCH = PASSES % 4 == 0 ? 4 : PASSES % 2 == 0 ? 2 : 1;
-  const u32 my_row = threadIdx.x % ROWS;
-  ROLLED for (u32 chunk = threadIdx.x / ROWS; chunk < Tile::CHUNKS; chunk += CHUNKS) {
+  constexpr int PASSES = Tile::ROWS / ROWS, BATCH = batch_of(PASSES);
+  const u32 my_row = thread() % ROWS;
+  ROLLED for (int first = 0; first < Tile::CHUNKS; first += CHUNKS) {
+    const u32 chunk = min(first + thread() / ROWS, Tile::CHUNKS - 1u);  // spare threads repeat the last
     UNROLL for (int pass = 0; pass < PASSES; pass += BATCH) {
       uint4 bytes[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) bytes[i] = in_shared<uint4>(tile + Tile::at((pass + i) * ROWS + my_row, chunk));
@@ -47,14 +51,18 @@ DEVICE void reorder_keys(u32 from, u32 to) {
 // part theirs the other way round, so that each stored matrix covers all banks.
 template <class From, class To>
 DEVICE void transpose_keys(u32 from, u32 to) {
+  constexpr int PASSES = From::ROWS / 32, BATCH = batch_of(PASSES);
   const u32 first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
   const u32 channel = lane() % 8 * 2 + ((lane() / 8 ^ lane() / 4) & 1);
-  ROLLED for (u32 chunk = warp(); chunk < From::CHUNKS; chunk += 4) {
-    uint4 m[From::ROWS / 32];
-    UNROLL for (int i = 0; i < From::ROWS / 32; i++) m[i] = load_matrices_transposed(from + From::at(32 * i + lane(), chunk));
-    UNROLL for (int i = 0; i < From::ROWS / 32; i++)
-      store_matrices(to + To::at(chunk * 16 + channel, 2 * i + lane() / 16),
-                     {__byte_perm(m[i].x, m[i].y, first), __byte_perm(m[i].x, m[i].y, second),
-                      __byte_perm(m[i].z, m[i].w, first), __byte_perm(m[i].z, m[i].w, second)});
+  ROLLED for (u32 chunk = uniform(warp()); chunk < From::CHUNKS; chunk += 4) {
+    const u32 source = from + From::at(lane(), chunk), target = to + To::at(chunk * 16 + channel, lane() / 16);
+    UNROLL for (int pass = 0; pass < PASSES; pass += BATCH) {
+      uint4 m[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) m[i] = load_matrices_transposed(source + From::at(32 * (pass + i), 0));
+      UNROLL for (int i = 0; i < BATCH; i++)
+        store_matrices(target + To::at(0, 2 * (pass + i)),
+                       {__byte_perm(m[i].x, m[i].y, first), __byte_perm(m[i].x, m[i].y, second),
+                        __byte_perm(m[i].z, m[i].w, first), __byte_perm(m[i].z, m[i].w, second)});
+    }
   }
 }

@@ -14,7 +14,8 @@ struct Share {
 
   static DEVICE u32 first() { return warp() * SIZE; }
   static DEVICE u32 mine() { return first() + lane(); }
-  static DEVICE bool has(u32 i) { return i < SIZE && (4 * SIZE == ROWS || first() + i < ROWS); }
+  static DEVICE bool i_have_one() { return lane() < SIZE && (4 * SIZE == ROWS || mine() < ROWS); }
+  static DEVICE bool warp_has(int i) { return i < SIZE && (4 * SIZE == ROWS || uniform(first()) + i < ROWS); }
 };
 using QueryShare = Share<TILE_ROWS, 4>;
 using KeyShare = Share<TILE_KEYS, VECTORIZED ? KEYS_A_CHUNK : 4>;
@@ -25,9 +26,9 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   constexpr int PIECE = ALIGNMENT >= 16 && ROW_BYTES % 16 == 0 ? 16 : 8, LANES = 128 / PIECE;
   const u32 byte = lane() % LANES * PIECE;
   data += byte / 16 * CHUNK_STRIDE + byte % 16;
-#pragma unroll(HOT ? 8 : 1)
+#pragma unroll(HOT ? 4 : 1)
   for (int i = 0; i < Rows::SIZE; i += 32 / LANES) {
-    if (!Rows::has(i)) break;
+    if (!Rows::warp_has(i)) break;
     const u32 row = i + lane() / LANES, to = tile + Tile::at(Rows::first() + row, byte / 16) + byte % 16;
     const i64 offset = __shfl_sync(ALL_LANES, my_offset, row);
     UNROLL for (int slab = 0; slab * 128 < ROW_BYTES; slab++)
@@ -41,20 +42,23 @@ template <class Tile>
 DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   using Element = Choose<KV_BYTES == 1, u8, u16>;
   const u32 seen_keys = __ballot_sync(ALL_LANES, my_offset >= 0);
-  ROLLED for (int i = 0; KeyShare::has(i); i += KEYS_A_CHUNK) {
+  ROLLED for (int i = 0; KeyShare::warp_has(i); i += KEYS_A_CHUNK) {
     const u32 to = tile + Tile::at(0, (KeyShare::first() + i) / KEYS_A_CHUNK);
-    const u32 seen = seen_keys >> i & (1 << KEYS_A_CHUNK) - 1;
+    const u32 seen = uniform(seen_keys) >> i & (1 << KEYS_A_CHUNK) - 1;
     if (ADJACENT_KEYS && (seen & seen + 1) == 0) {  // a copy can leave out a chunk's last keys, but no others
       const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
-      for (int channel = lane(); channel < VALUE_SIZE; channel += 32)
-        copy_async<16>(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
+      UNROLL for (int first = 0; first < VALUE_SIZE; first += 32)
+        if (const u32 channel = first + lane(); channel < VALUE_SIZE)
+          copy_async<16>(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
     } else {
       const u32 key = lane() % KEYS_A_CHUNK;
       const i64 offset = __shfl_sync(ALL_LANES, my_offset, i + key);
 #pragma unroll 4
-      for (int channel = lane() / KEYS_A_CHUNK; channel < VALUE_SIZE; channel += 32 / KEYS_A_CHUNK)
+      for (int first = 0; first < VALUE_SIZE; first += 32 / KEYS_A_CHUNK) {
+        const u32 channel = first + lane() / KEYS_A_CHUNK;
         in_shared<Element>(to + channel * 16 + key * KV_BYTES) =
             offset < 0 ? 0 : __ldg(reinterpret_cast<const Element*>(data + offset + channel * 16));
+      }
     }
   }
 }
@@ -63,6 +67,6 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
 template <class Tile>
 DEVICE void copy_boxes(u32 tile, const TensorMap& map, int my_coordinate, u32 barrier) {
   if (threadIdx.x == 0) expect_bytes(barrier, Tile::BYTES);
-  if (KeyShare::has(lane()) && KeyShare::mine() % (BOX ? BOX : 1) == 0)
+  if (KeyShare::i_have_one() && KeyShare::mine() % (BOX ? BOX : 1) == 0)
     copy_box(tile + KeyShare::mine() * (Tile::BYTES / TILE_KEYS), map, my_coordinate, barrier);
 }

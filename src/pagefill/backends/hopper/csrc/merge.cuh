@@ -44,10 +44,10 @@ DEVICE void merge_columns(const Args& a, const Merge& merge, int head, int row_i
 
 // Run by a block's consumers after the last of its `items`.
 DEVICE void merge_parts(const Args& a, int items) {
-  const u32 tiles = a.plan->merges * a.kv_heads, thread = threadIdx.x - 128;
+  const u32 tiles = a.plan->merges * a.kv_heads, rank = threadIdx.x - 128;
   if (tiles == 0) return;
   meet(ALL_CONSUMERS, 128 * CONSUMERS);
-  if (thread == 0) {
+  if (rank == 0) {
     const int all_items = a.items();
     __threadfence(), atomicAdd(&a.counters->items_done, items);
     while (load_acquire(&a.counters->items_done) < all_items) {}
@@ -56,7 +56,7 @@ DEVICE void merge_parts(const Args& a, int items) {
 
   // Rows are outermost and warps are dealt across blocks, so the few real rows of short queries still spread wide.
   constexpr u32 TASKS_A_ROW = VALUE_SIZE / 4;
-  const u32 first = (thread / 32 * gridDim.x + blockIdx.x) * 32 + lane();
+  const u32 first = (rank / 32 * gridDim.x + blockIdx.x) * 32 + lane();
   ROLLED for (u32 task = first; task < TILE_ROWS * tiles * TASKS_A_ROW; task += gridDim.x * 128 * CONSUMERS) {
     const u32 row = task / TASKS_A_ROW / tiles, tile = task / TASKS_A_ROW % tiles;
     merge_columns(a, a.plan->merge(tile / a.kv_heads), tile % a.kv_heads, row, task % TASKS_A_ROW * 4);

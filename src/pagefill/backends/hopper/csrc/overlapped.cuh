@@ -33,13 +33,13 @@ struct Overlapped : Consumer {
     };
     weigh(solid, eager);
 
-    // The vote reads the sums, and the wait for K ends a basic block. Without both, ptxas moves the exponentials
+    // The sums are used here, and the wait for K ends a basic block. Without both, ptxas moves the exponentials
     // below the wait for P V, and the overlap is gone.
-    const bool outgrown = LAZY ? any_of_warpgroup(VOTE + seat.index, Softmax::outgrown(added))
-                               : __any_sync(ALL_LANES, Softmax::outgrown(added));
+    bool redoes = false;
+    if constexpr (LAZY && !OPENS) redoes = any_of_warpgroup(VOTE + seat.index, Softmax::outgrown(added)) && !eager;
+    else complete(added[0] + added[1]);
     if (!walk.at_last()) (LAZY ? keys.next() : keys).await_full();
     if constexpr (FOLLOWS) await_products<0>(o), values.release();
-    const bool redoes = !eager && outgrown;
     if (redoes) {
       start_scores(s, queries, keys.tile(), seat), commit_products(), await_products<0>(s);
       weigh(true, true);

@@ -9,7 +9,7 @@ struct alignas(16) Record {
   int first_step, steps, sink_steps, gap;
   int solid_start, solid_stop, seen_start, seen_stop;
   int sink_stop, part, merge, request;
-  i64 base;
+  i64 base, unused;
 };
 
 struct alignas(16) Merge { int q_start, q_len, first_row, first_part, parts; };

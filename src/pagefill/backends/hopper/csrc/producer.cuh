@@ -5,17 +5,17 @@
 
 // Every item is drawn from the queue, the first too. So all work is held by blocks that are running, and a
 // block can wait for the others' results even if the whole grid is not resident.
-DEVICE int draw_ticket(const Args& a) { return threadIdx.x == 0 ? atomicAdd(&a.counters->tickets, 1) : 0; }
+DEVICE int draw_ticket(const Args& a) { return count_if(threadIdx.x == 0, &a.counters->tickets); }
 
 DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
   Item& item = item_slot(n);
-  if (warp() == 0) {
+  if (uniform(warp()) == 0) {
     const int items = a.items();
     const u32 index = uniform(ticket), record = index / a.kv_heads;
     const u32* words = reinterpret_cast<const u32*>(&a.plan->record(record));
-    if (lane() < sizeof(Record) / 4) reinterpret_cast<u32*>(&item)[lane()] = load_if(index < items, words + lane(), 0u);
-    __syncwarp();
-    if (lane() == 0) item.head = index - record * a.kv_heads;
+    const u32 word = min(lane(), u32(sizeof(Record) / 4)), head = index - record * a.kv_heads;  // it follows the record
+    const bool is_head = word == sizeof(Record) / 4;
+    reinterpret_cast<u32*>(&item)[word] = load_if(!is_head && index < items, words + word, is_head ? head : 0u);
   }
   meet(ALL_PRODUCERS, 128);
   return item;
@@ -44,7 +44,7 @@ struct Note {
 
   DEVICE void send(NoteRing& ring) const {
     ring.await_empty();
-    if (const u32 mine = ring.tile() + KeyShare::mine() * 4; KeyShare::has(lane())) {
+    if (const u32 mine = ring.tile() + KeyShare::mine() * 4; KeyShare::i_have_one()) {
       if constexpr (KEYED_K) in_shared<float>(mine + Notes::K_SCALES) = k_scale;
       if constexpr (KEYED_V) in_shared<float>(mine + Notes::V_SCALES) = v_scale;
       if constexpr (KEYED_POSITIONS) in_shared<int>(mine + Notes::POSITIONS) = position;

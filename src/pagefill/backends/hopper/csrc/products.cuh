@@ -29,11 +29,12 @@ struct Queries {
 
 // S = Q K^T
 DEVICE void start_scores(ScoreFragment& s, const Queries& q, u32 keys, Seat seat) {
+  const u32 queries = opaque(q.ring.tile() + QueryTile::at(seat.first_row(), 0));
   begin_products();
   UNROLL for (int i = 0; i < SCORE_DEPTH; i++) {
     const u64 k = KeyTile::operand(keys, 0, i);
     if constexpr (Q_IN_REGISTERS) multiply<false>(s, q.held + 4 * i, k, i > 0);
-    else multiply<false>(s, QueryTile::operand(q.ring.tile(), seat.first_row(), i), k, i > 0);
+    else multiply<false>(s, QueryTile::operand(queries, 0, i), k, i > 0);
   }
 }
 

@@ -10,6 +10,10 @@ DEVICE void init_barrier(u32 barrier, int arrivals) {
 DEVICE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEVICE void arrive_if(bool wanted, u32 barrier) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1];}"
+               ::"r"(u32(wanted)), "r"(barrier) : "memory");
+}
 DEVICE void await_phase(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN;}"
                ::"r"(barrier), "r"(parity) : "memory");
@@ -104,6 +108,13 @@ DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
 DEVICE float load_if(bool wanted, const float* from, float otherwise) {
   return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
 }
+// Adds 1 atomically, and returns the count before.
+DEVICE int count_if(bool wanted, int* counter) {
+  int before = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.add.u32 %0, [%2], 1;}"
+               : "+r"(before) : "r"(u32(wanted)), "l"(counter) : "memory");
+  return before;
+}
 DEVICE int load_acquire(const int* from) {
   int value;
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
@@ -127,6 +138,11 @@ DEVICE void await_products(float (&d)[N]) {
 }
 
 // ---- Arithmetic ----
+
+// Makes ptxas finish computing x, which is never negative, before any wait that follows.
+DEVICE void complete(float x) {
+  asm volatile("{.reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p st.shared.f32 [%1], %0;}" ::"f"(x), "r"(0) : "memory");
+}
 
 DEVICE float exp2_fast(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float log2_fast(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }

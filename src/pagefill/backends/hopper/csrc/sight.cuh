@@ -35,9 +35,9 @@ template <int ALIGNED>
 DEVICE u32 seen_by_item_from(const Args& a, const Item& item, int first) {
   if constexpr (RULE == NONE)
     return bits_between(item.seen_start - first, item.seen_stop - first) | bits_between(0, item.sink_stop - first);
-  const int last = Row(item, 0, TILE_ROWS - 1).token;
+  const int last = uniform(Row(item, 0, TILE_ROWS - 1).token);
   u32 bits = 0;
-  ROLLED for (int token = Row(item, 0, 0).token + lane(); token <= last; token += 32)
-    bits |= seen_from<ALIGNED>(a, a.plan->sight(token), first);
+  ROLLED for (int token = uniform(Row(item, 0, 0).token); token <= last; token += 32)
+    bits |= seen_from<ALIGNED>(a, a.plan->sight(min(token + int(lane()), last)), first);
   return __reduce_or_sync(ALL_LANES, bits);
 }

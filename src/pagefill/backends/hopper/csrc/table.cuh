@@ -23,7 +23,7 @@ struct Place {
     row = (BY_SLOT ? entry : first + KeyShare::mine()) % PAGE_SIZE;
     constexpr int ALIGNED = TILE_KEYS == 4 * KeyShare::SIZE ? KeyShare::SIZE : 1;
     seen = walk.whole() || seen_by_item_from<ALIGNED>(a, item, first + KeyShare::first()) >> lane() & 1;
-    seen &= KeyShare::has(lane());
+    seen &= KeyShare::i_have_one();
   }
 
   DEVICE i64 offset(const Pool& pool, int head, i64 in_page) const {
