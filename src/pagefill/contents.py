@@ -27,13 +27,12 @@ class Request(NamedTuple):
         assert table.entries is not None
         return table.entries[self.start :] if table.form == "page_list" else table.entries[self.start]
 
-    def slots(self, table: Table, keys: torch.Tensor, page_size: int) -> torch.Tensor:
-        """Where `keys` lie in the cache."""
-        if table.form == "varlen":
-            return self.start + keys
-        if table.form == "token_table" or page_size == 1:
-            return self.entries(table).index_select(0, keys).long()
-        return self.entries(table).index_select(0, keys // page_size).long() * page_size + keys % page_size
+    def locate(self, table: Table, keys: torch.Tensor, page_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The page and the row in which each of `keys` lies."""
+        if table.form in ("block_table", "page_list"):
+            return self.entries(table).index_select(0, keys // page_size).long(), keys % page_size
+        slots = self.start + keys if table.form == "varlen" else self.entries(table)[keys].long()
+        return slots // page_size, slots % page_size
 
     def sight(self, table: Table, masking: Masking) -> Sight:
         data = table.rule_data

@@ -12,6 +12,7 @@ from pagefill.table import Table
 
 __all__ = ["attention"]
 
+_ROWS_AT_ONCE = 128
 _SCORES_AT_ONCE = 2**23
 
 
@@ -119,7 +120,7 @@ def _queries(
         mine = torch.nonzero((first <= picked) & (picked < stop)).flatten()
         if len(mine) == 0 or kv_len == 0:
             continue
-        for places in mine.split(max(1, _SCORES_AT_ONCE // (group * kv_len))):
+        for places in mine.split(min(_ROWS_AT_ONCE, _SCORES_AT_ONCE // (group * kv_len) or 1)):
             i = picked[places] - first
             visible, distance = _sight(i, q_len, kv_len, table.rule, rule, causal, window, sink_tokens)
             keys = torch.nonzero(visible.any(0)).flatten()

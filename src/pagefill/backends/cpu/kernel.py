@@ -92,8 +92,10 @@ class _Layer:
         if self._operands.sink_logits is not None:
             sinks = self._operands.sink_logits.view(*self._heads, 1)
             merger.add(Part(sinks.new_zeros(()), sinks))
-        out, lse = merger.result()
-        self.store(tokens, Part(out[:, :, : len(rows)], lse[:, :, : len(rows)]))
+        result = merger.result()
+        if self._kernel.method == "invariant":
+            result = Part(*(x[:, :, : len(rows)] for x in result))
+        self.store(tokens, result)
 
     def store(self, tokens: slice, result: Part | None) -> None:
         """Write these rows of `out` and `lse`; without a result, as rows that see no key."""
@@ -116,7 +118,8 @@ class _Layer:
             q = q * scale
         if self._operands.scale < 0:  # the fused kernel's scale must be positive
             q = -q
-        return q.unflatten(1, self._heads).permute(1, 2, 0, 3).contiguous()
+        q = q.unflatten(1, self._heads).permute(1, 2, 0, 3)
+        return q if self._kernel.method == "fused" else q.contiguous()
 
     def _parts(self, q: torch.Tensor, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
         """Blocks cut to what the rows see. A key that none of them sees is left out, so it is never read."""
@@ -160,13 +163,13 @@ class _Layer:
         self, request: Request, keys: range, columns: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """K and V of `keys`, or of those of them that `columns` picks."""
-        slots: torch.Tensor | range
+        place: tuple[torch.Tensor | slice, torch.Tensor | int]
         if columns is None and self._table.form == "varlen":
-            slots = range(request.start + keys.start, request.start + keys.stop)
+            place = slice(request.start + keys.start, request.start + keys.stop), 0
         else:
             picked = indices(keys) if columns is None else keys.start + columns
-            slots = request.slots(self._table, picked, self._cache.page_size)
-        return self._k.read(slots, self._dtype), self._v.read(slots, self._dtype)
+            place = request.locate(self._table, picked, self._cache.page_size)
+        return self._k.read(*place, self._dtype), self._v.read(*place, self._dtype)
 
     def _alibi(self, request: Request, sight: Sight, rows: range, keys: range) -> torch.Tensor | None:
         if self._operands.alibi_slopes is None:

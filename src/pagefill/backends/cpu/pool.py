@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from pagefill.cache import Cache
+from pagefill.cache import VECTOR_BYTES, Cache
 from pagefill.scales import Scale
 
 
@@ -14,45 +14,35 @@ class Pool:
     def __init__(self, tensor: torch.Tensor, scale: Scale, cache: Cache, *, values: bool) -> None:
         self._cache, self._scale, self._values = cache, scale, values
         self._stored = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        if cache.layout != "vectorized" and cache.pages > 0:
+            # `index_select` copies whole rows, but along one axis: so each stride becomes steps of one unit.
+            strides = cache.v_strides if values else cache.k_strides
+            unit = math.gcd(*strides) or 1
+            self._page_step, self._row_step, head_step = (stride // unit for stride in strides)
+            self._head_starts = torch.arange(cache.heads, device="cpu")[:, None] * head_step
+            last = (cache.pages - 1) * self._page_step + (cache.page_size - 1) * self._row_step
+            last += (cache.heads - 1) * head_step
+            self._rows = self._stored.as_strided((last + 1, tensor.shape[-1]), (unit, 1))
 
-    def read(self, slots: torch.Tensor | range, dtype: torch.dtype) -> torch.Tensor:
-        """Real values `[H, slots, size]`. A range, of a `[slots, H, D]` cache only, needs no copy."""
-        if isinstance(slots, range):
-            stored = self._stored[slots.start : slots.stop]
+    def read(self, page: torch.Tensor | slice, row: torch.Tensor | int, dtype: torch.dtype) -> torch.Tensor:
+        """Real values `[H, keys, size]`. A slice, of a `[slots, H, D]` cache only, needs no copy."""
+        if isinstance(page, slice):
+            stored = self._stored[page].transpose(0, 1)
         elif self._cache.layout == "vectorized":
-            stored = self._from_vectors(slots)
+            stored = self._from_vectors(page, row).transpose(0, 1)
         else:
-            stored = self._from_rows(slots)
-        real = stored.view(self._cache.dtype).to(dtype)
+            steps = self._head_starts + (page * self._page_step + row * self._row_step)
+            stored = self._rows.index_select(0, steps.flatten()).view(*steps.shape, -1)
+        real = stored if stored.dtype == dtype else stored.view(self._cache.dtype).to(dtype)
         if isinstance(self._scale, torch.Tensor):
-            real = real * self._scales(self._scale, slots).unsqueeze(-1)
-        elif self._scale != 1:
-            real = real * self._scale
-        return real.transpose(0, 1)
+            return real * self._scale[page, row].T.unsqueeze(-1)
+        return real if self._scale == 1 else real * self._scale
 
-    def _scales(self, scale: torch.Tensor, slots: torch.Tensor | range) -> torch.Tensor:
-        return scale[slots.start : slots.stop, 0] if isinstance(slots, range) else scale[self._places(slots)]
-
-    def _from_rows(self, slots: torch.Tensor) -> torch.Tensor:
-        stored = self._stored
-        if stored.dim() == 3:
-            return stored.index_select(0, slots)
-        # `index_select` copies whole rows, and takes one axis: view pages and rows as steps of a common unit.
-        pages, size, heads, columns = stored.shape
-        unit = math.gcd(stored.stride(0), stored.stride(1)) or 1
-        page_step, row_step = stored.stride(0) // unit, stored.stride(1) // unit
-        steps = (pages - 1) * page_step + (size - 1) * row_step + 1
-        if page_step != size * row_step or row_step != 1:
-            page, row = self._places(slots)
-            slots = page * page_step + row * row_step
-        return stored.as_strided((steps, heads, columns), (unit, *stored.stride()[2:])).index_select(0, slots)
-
-    def _from_vectors(self, slots: torch.Tensor) -> torch.Tensor:
-        page, row = self._places(slots)
+    def _from_vectors(self, page: torch.Tensor, row: torch.Tensor | int) -> torch.Tensor:
+        stored, x = self._stored, self._stored.shape[-1]
         if self._values:
-            x = self._stored.shape[-1]
-            return self._stored[page, :, row // x, :, row % x].contiguous()
-        return self._stored[page, :, :, row].flatten(2).contiguous()
-
-    def _places(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return slots // self._cache.page_size, slots % self._cache.page_size
+            return stored[page, :, row // x, :, row % x].contiguous()
+        offsets = (stored.storage_offset(), *stored.stride()[:-1])
+        if stored.data_ptr() % VECTOR_BYTES == 0 and math.gcd(*offsets) % x == 0:
+            stored = stored.view(torch.complex128)  # each vector as one element, which indexes far faster
+        return stored[page, :, :, row].flatten(2).contiguous().view(self._stored.dtype)

@@ -30,7 +30,7 @@ def fused(
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     if visible is None and not triangle:  # all rows see the same, so a group's heads can share each product
         out, lse = flash(q.reshape(heads, 1, group * rows, -1), k[:, None], v[:, None], scale=scale)
-        return Part(out.view(q.shape), lse.view(heads, group, rows))
+        return Part(out.reshape(q.shape), lse.reshape(heads, group, rows))
 
     k, v = (x[:, None].expand(-1, group, -1, -1) for x in (k, v))
     if visible is None:
