@@ -74,15 +74,16 @@ class _Layer:
         self._k = Pool(operands.k, operands.k_scale, cache, values=False)
         self._v = Pool(operands.v, operands.v_scale, cache, values=True)
 
-        # Scaled values would be rounded again in 16 bits, so they are worked on in fp32.
+        # The fused kernel rounds its result to its inputs' dtype, so it gets 16 bits only if that is final.
         scales = (operands.q_scale, operands.k_scale, operands.v_scale)
         scaled = cache.dtype in FP8 or any(isinstance(scale, torch.Tensor) or scale != 1 for scale in scales)
-        self._dtype = cache.dtype if kernel.method == "fused" and not scaled else torch.float32
+        final = kernel.method == "fused" and not scaled and operands.sink_logits is None
+        self._lone_block_dtype = cache.dtype if final else torch.float32
 
     def attend(self, request: Request, sight: Sight, rows: range) -> None:
         tokens = slice(request.q_start + rows.start, request.q_start + rows.stop)
         walk = self._fixed_parts if self._kernel.method == "invariant" else self._parts
-        parts = walk(self._queries(tokens), request, sight, rows)
+        parts = walk(tokens, request, sight, rows)
         first = next(parts, None)
         if first is None:
             return self.store(tokens, None)
@@ -109,23 +110,25 @@ class _Layer:
             if lse is not None:
                 lse[tokens].unflatten(1, self._heads).copy_(result.lse.permute(2, 0, 1))
 
-    def _queries(self, tokens: slice) -> torch.Tensor:
+    def _queries(self, tokens: slice, dtype: torch.dtype) -> torch.Tensor:
         """Real values `[H, group, rows, D]`."""
-        q, scale = self._operands.q[tokens].to(self._dtype), self._operands.q_scale
+        q, scale = self._operands.q[tokens].to(dtype), self._operands.q_scale
         if isinstance(scale, torch.Tensor):
             q = q * scale[tokens].unsqueeze(-1)
         elif scale != 1:
             q = q * scale
         if self._operands.scale < 0:  # the fused kernel's scale must be positive
             q = -q
-        q = q.unflatten(1, self._heads).permute(1, 2, 0, 3)
-        return q if self._kernel.method == "fused" else q.contiguous()
+        by_head: torch.Tensor = q.unflatten(1, self._heads).permute(1, 2, 0, 3)
+        return by_head if self._kernel.method == "fused" else by_head.contiguous()
 
-    def _parts(self, q: torch.Tensor, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
+    def _parts(self, tokens: slice, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
         """Blocks cut to what the rows see. A key that none of them sees is left out, so it is never read."""
         is_fused = self._kernel.method == "fused"
         scale, softcap = abs(self._operands.scale), self._operands.softcap
-        for keys, shape in sight.blocks(rows, self._kernel.keys):
+        blocks = list(sight.blocks(rows, self._kernel.keys))
+        q = self._queries(tokens, self._lone_block_dtype if len(blocks) == 1 else torch.float32)
+        for keys, shape in blocks:
             visible, bias, seen = None, self._alibi(request, sight, rows, keys), None
             if shape == "ragged" or (shape == "triangle" and not is_fused):
                 visible = sight.visible(rows, keys)
@@ -134,16 +137,16 @@ class _Layer:
                     if len(seen) == 0:
                         continue
                     visible, bias = visible[:, seen], None if bias is None else bias[..., seen]
-            k, v = self._read(request, keys, seen)
+            k, v = self._read(request, keys, seen, q.dtype)
             if is_fused:
                 yield fused(q, k, v, scale, visible, shape == "triangle")
             else:
                 yield explicit(q, k, v, scale, softcap, bias, visible)
 
-    def _fixed_parts(self, q: torch.Tensor, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
+    def _fixed_parts(self, tokens: slice, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
         """Blocks of one shape at absolute positions, filled out with zeros, so a row's sums never vary."""
         width, spare_rows = self._kernel.keys, self._kernel.rows - len(rows)
-        q = pad(q, (0, 0, 0, spare_rows))
+        q = pad(self._queries(tokens, torch.float32), (0, 0, 0, spare_rows))
         spans = sight.spans(rows)
         for start in sorted({n for span in spans for n in range(span[0] // width * width, span.stop, width)}):
             keys = range(start, min(start + width, request.kv_len))
@@ -153,23 +156,24 @@ class _Layer:
                 continue
             k, v = (
                 x.new_zeros(len(x), width, x.shape[2]).index_copy_(1, seen, x)
-                for x in self._read(request, keys, seen)
+                for x in self._read(request, keys, seen, q.dtype)
             )
             spare = (0, width - len(keys), 0, spare_rows)
             visible, bias = pad(visible, spare), None if bias is None else pad(bias, spare)
             yield explicit(q, k, v, abs(self._operands.scale), self._operands.softcap, bias, visible)
 
     def _read(
-        self, request: Request, keys: range, columns: torch.Tensor | None
+        self, request: Request, keys: range, columns: torch.Tensor | None, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """K and V of `keys`, or of those of them that `columns` picks."""
-        place: tuple[torch.Tensor | slice, torch.Tensor | int]
+        page: torch.Tensor | slice
+        row: torch.Tensor | int
         if columns is None and self._table.form == "varlen":
-            place = slice(request.start + keys.start, request.start + keys.stop), 0
+            page, row = slice(request.start + keys.start, request.start + keys.stop), 0
         else:
             picked = indices(keys) if columns is None else keys.start + columns
-            place = request.locate(self._table, picked, self._cache.page_size)
-        return self._k.read(*place, self._dtype), self._v.read(*place, self._dtype)
+            page, row = request.locate(self._table, picked, self._cache.page_size)
+        return self._k.read(page, row, dtype), self._v.read(page, row, dtype)
 
     def _alibi(self, request: Request, sight: Sight, rows: range, keys: range) -> torch.Tensor | None:
         if self._operands.alibi_slopes is None:
