@@ -47,13 +47,13 @@ def require_flag(name: str, value: object) -> bool:
 def require_integer(name: str, value: object, least: int) -> int:
     if isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]  # while tracing; the operator checks the real one
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or int(value) < least:
         raise refusal(name, shown(value), f"an integer of at least {least}")
     return int(value)
 
 
 def require_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise refusal(name, shown(value), "a number")
     if not -math.inf < float(value) < math.inf:
         raise refusal(name, value, "a finite number")

@@ -32,7 +32,7 @@ def describe_masking(causal: bool, window: tuple[int, int] | None, sink_tokens: 
     sinks = min(require_integer("sink_tokens", sink_tokens, 0), FAR)
     if window is None:
         return Masking(causal, FAR, FAR, 0)
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise refusal("window", shown(window), "(left, right), each a count of keys or -1 for no bound")
     left, right = (require_integer(f"window[{side}]", window[side], -1) for side in (0, 1))
     left = FAR if left == -1 else min(left, FAR)

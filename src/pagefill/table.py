@@ -65,48 +65,51 @@ def named_tensors(table: Table) -> list[tuple[str, torch.Tensor]]:
 
 def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch.Tensor:
     """`value` as an integer tensor of `shape`, where a string stands for any size. Tensors are borrowed."""
-    accepted = "int32 or int64 values of shape [" + ", ".join([f"{size}" for size in shape]) + "]"
-    if isinstance(value, torch.Tensor):
-        tensor = require_tensor(name, value)
-    else:
-        tensor = _from_lists(name, value, shape, accepted)
-    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != len(shape):
-        raise refusal(name, shown(tensor), accepted)
-    for found, wanted in zip(tensor.shape, shape, strict=True):
-        if not isinstance(wanted, str) and found != wanted:
-            raise refusal(name, shown(tensor), accepted)
+    tensor = require_tensor(name, value) if isinstance(value, torch.Tensor) else _from_lists(value, shape)
+    if tensor is None or tensor.dtype not in (torch.int32, torch.int64) or not _fits(tensor, shape):
+        sizes = ", ".join(map(str, shape))  # only here, since printing a traced size fixes it
+        raise refusal(
+            name, shown(value if tensor is None else tensor), f"int32 or int64 values of shape [{sizes}]"
+        )
     return tensor
+
+
+def _fits(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
+    return tensor.dim() == len(shape) and all(
+        isinstance(wanted, str) or found == wanted for found, wanted in zip(tensor.shape, shape, strict=True)
+    )
 
 
 def as_flags(name: str, value: torch.Tensor | Sequence[bool]) -> torch.Tensor:
     """`value` as a flat bool tensor."""
-    accepted = "flat bool values, a row-major block a request"
-    if isinstance(value, torch.Tensor):
-        tensor = require_tensor(name, value)
-    else:
-        tensor = _from_lists(name, value, ["n"], accepted)
-        tensor = tensor.bool() if tensor.numel() == 0 else tensor
-    if tensor.dtype != torch.bool or tensor.dim() != 1:
-        raise refusal(name, shown(tensor), accepted)
+    tensor = (
+        require_tensor(name, value)
+        if isinstance(value, torch.Tensor)
+        else _from_lists(value, ["n"], torch.bool)
+    )
+    if tensor is None or tensor.dtype != torch.bool or tensor.dim() != 1:
+        raise refusal(name, shown(value), "flat bool values, a row-major block a request")
     return tensor
 
 
-def _from_lists(name: str, value: object, shape: Sequence[int | str], accepted: str) -> torch.Tensor:
-    if isinstance(value, list | tuple) and shape[1:] and isinstance(shape[1], str):
+def _from_lists(
+    value: object, shape: Sequence[int | str], if_empty: torch.dtype = torch.int64
+) -> torch.Tensor | None:
+    if isinstance(value, (list, tuple)) and shape[1:] and isinstance(shape[1], str):
         value = _padded(value)
     try:
         tensor = torch.tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise refusal(name, shown(value), accepted) from error
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
     if tensor.numel() == 0:  # an empty list has neither a dtype nor inner sizes
         inner = [0 if isinstance(size, str) else size for size in shape[tensor.dim() :]]
-        return torch.zeros([*tensor.shape, *inner], dtype=torch.int64, device="cpu")
+        return torch.zeros([*tensor.shape, *inner], dtype=if_empty, device="cpu")
     return tensor
 
 
 def _padded(rows: Sequence[object]) -> Sequence[object]:
     """Lists of unequal length as a rectangle. The filler is no page, so a request that needs it is bad."""
-    lists = [row for row in rows if isinstance(row, list | tuple)]
+    lists = [row for row in rows if isinstance(row, (list, tuple))]
     if len(lists) != len(rows):
         return rows
     width = max(map(len, lists), default=0)

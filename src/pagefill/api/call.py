@@ -1,6 +1,5 @@
 """A checked `attention` call, remembered by a signature that is far cheaper to take than the checks are."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from pagefill.api.gathered import Sharing
 from pagefill.table import Table
 
 MOST_CALLS = 4096
+Signature = tuple[object, ...]
 
 
 class Call(NamedTuple):
@@ -21,13 +21,14 @@ class Call(NamedTuple):
     """In bytes: from token to token in q, one token of q, the same two for `out`, all of K, and all of V."""
 
 
-_calls: dict[Hashable, Call] = {}
+_calls: dict[Signature, Call] = {}
 
 
 def checked(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, keywords: tuple[Any, ...]
 ) -> Call:
     """Check a call, or recall that its like has passed. `keywords` are in the order of `Keywords`."""
+    signature: Signature | None
     try:
         signature = _signature(q, k, v, table, keywords)
         call = _calls.get(signature)
@@ -72,7 +73,7 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, give
 
 def _signature(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, keywords: tuple[Any, ...]
-) -> Hashable:
+) -> Signature:
     """All that `_check` depends on. The count of tokens is left out where it can be, since it always changes.
 
     Types go with values, because 1, 1.0 and True are equal and only some of them are accepted.
@@ -107,7 +108,7 @@ def _signature(
     )  # fmt: skip
 
 
-def _operand(value: Any, q: torch.Tensor) -> Hashable:
+def _operand(value: Any, q: torch.Tensor) -> Signature:
     if not isinstance(value, torch.Tensor):
         return value, type(value)
     number = value.item() if value.is_cpu and not q.is_cpu else None  # it will be read as a number

@@ -50,6 +50,9 @@ def attend(
     sink_logits, slopes, q_tensor, k_tensor, v_tensor, out, return_lse = keywords[5:12]
     problem = setting.problem
     tokens, heads, cache = q.shape[0], problem.q_heads, problem.cache
+    launch = batch._derived.get((setting, tokens, place))
+    if launch is None:
+        check_batch(table, tokens, problem)
     if out is None:
         out = q.new_empty(tokens, heads, cache.value_size, dtype=problem.out_dtype)
     else:
@@ -57,15 +60,12 @@ def attend(
     if return_lse and lse is None:
         lse = q.new_empty(tokens, heads, dtype=torch.float32)
 
+    # The CPU's planner checks the table, but with no tokens nothing is planned.
     if (env.checks_tables() and not is_capturing(place)) or (tokens == 0 and place is HOST):
-        check_batch(table, tokens, problem)
         check_table(table, tokens, cache, problem.masking)
     if tokens == 0:
-        check_batch(table, tokens, problem)
-        choose(setting, table, tokens)  # what would be refused with tokens is refused without
+        choose(setting, table, tokens)  # what is refused with tokens is refused without
         return out, lse
-
-    launch = batch._derived.get((setting, tokens, place))
     if launch is None:
         launch = batch._derived[setting, tokens, place] = _prepare(batch, setting, tokens, place)
     kernel, table, plan, scratch, gathering = launch
@@ -74,13 +74,12 @@ def attend(
         sink_logits = sink_logits.float().contiguous()
     if slopes is not None:
         slopes = slopes.float().expand(table.requests, heads)
-    if q_scale is None:
-        q_scale = _spread(q_tensor, tokens, heads)
-    if k_scale is None:
-        k_scale = _spread(k_tensor, cache.pages, cache.page_size, cache.heads)
-    if v_scale is None:
-        v_scale = _spread(v_tensor, cache.pages, cache.page_size, cache.heads)
-    operands = Operands(q, k, v, out, lse, scale, softcap, sink_logits, slopes, q_scale, k_scale, v_scale)
+    operands = Operands(
+        q, k, v, out, lse, scale, softcap, sink_logits, slopes,
+        _spread(q_tensor, tokens, heads) if q_scale is None else q_scale,
+        _spread(k_tensor, cache.pages, cache.page_size, cache.heads) if k_scale is None else k_scale,
+        _spread(v_tensor, cache.pages, cache.page_size, cache.heads) if v_scale is None else v_scale,
+    )  # fmt: skip
     if gathering is not None:
         route, indices = gathering
         if env.checks_gather() and not is_capturing(place):
@@ -107,7 +106,6 @@ def kept_plan(
 
 
 def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launch:
-    check_batch(batch._table, tokens, setting.problem)
     choice = choose(setting, batch._table, tokens)
     plan, indices = kept_plan(batch, setting, choice, tokens, place)
     kernel, table = choice.kernel, device_table(batch, setting.problem.device, place)

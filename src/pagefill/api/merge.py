@@ -31,7 +31,7 @@ def merge(outs: Parts, lses: Parts, *, out: torch.Tensor | None = None) -> tuple
     lse = first.new_empty(first.shape[:2], dtype=torch.float32)
     stacked = lses if isinstance(lses, torch.Tensor) else torch.stack(logs)
     if is_traced(first):
-        torch.ops.pagefill.merge(outs=parts, lses=stacked, out=out, lse=lse)
+        torch.ops.pagefill.merge(outs=parts, lses=stacked, output=out, lse=lse)
     else:
         join(parts, stacked, out, lse)
     return out, lse
@@ -51,7 +51,7 @@ def join(outs: list[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, lse: t
 def _listed(name: str, parts: Parts, rank: int) -> list[torch.Tensor]:
     if isinstance(parts, torch.Tensor) and parts.dim() == rank + 1:
         parts = require_tensor(name, parts).unbind()
-    if not isinstance(parts, list | tuple) or len(parts) == 0:
+    if not isinstance(parts, (list, tuple)) or len(parts) == 0:
         raise refusal(name, shown(parts), f"one or more tensors of rank {rank}, in a list or stacked")
     return [require_tensor(f"{name}[{n}]", part) for n, part in enumerate(parts)]
 

@@ -1,7 +1,7 @@
 """The operators in `torch.ops.pagefill`. The public calls go through them while they are being traced.
 
 `attention` and `gather` are composite: each becomes a pure operator for what layers share, recorded once a
-trace, and one that does a layer's work.
+trace, and one that does a layer's work. No argument is named `out`, which the compiler treats specially.
 """
 
 from typing import Any, NamedTuple
@@ -77,26 +77,28 @@ def traced_attention(
         given.invariant, given.backend, given.path,
     )  # fmt: skip
     torch.ops.pagefill.attention(
-        q=q, k_cache=k_cache, v_cache=v_cache, out=out, lse=lse, **table._asdict(), **options._asdict()
+        q=q, k_cache=k_cache, v_cache=v_cache, output=out, lse=lse, **table._asdict(), **options._asdict()
     )
     return out, lse
 
 
-@operator("out", "lse", composite=True)
+@operator("output", "lse", composite=True)
 def attention(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
     table: Table,
     options: Options,
-    out: Tensor,
+    output: Tensor,
     lse: Tensor | None,
 ) -> None:
     table = _on(q.device, table)
-    problem = _problem(q, k_cache, v_cache, table, options, out.dtype)
+    problem = _problem(q, k_cache, v_cache, table, options, output.dtype)
     facts = (table.max_kv_tokens, options.backend, options.path, problem, q.shape[0])
-    plans = once_a_trace(_tensors(table), facts, lambda: plan(q, k_cache, v_cache, table, options, out.dtype))
-    attend(q, k_cache, v_cache, table, options, list(plans), out, lse)
+    plans = once_a_trace(
+        _tensors(table), facts, lambda: plan(q, k_cache, v_cache, table, options, output.dtype)
+    )
+    attend(q, k_cache, v_cache, table, options, list(plans), output, lse)
 
 
 @operator()
@@ -114,7 +116,7 @@ def _(q: Tensor, table: Table, options: Options, **rest: Any) -> Plans:
     return empty_plans(traced_setting(problem, options.backend, options.path), table, q.shape[0])
 
 
-@operator("out", "lse")
+@operator("output", "lse")
 def attend(
     q: Tensor,
     k_cache: Tensor,
@@ -122,10 +124,10 @@ def attend(
     table: Table,
     options: Options,
     plans: list[Tensor],
-    out: Tensor,
+    output: Tensor,
     lse: Tensor | None,
 ) -> None:
-    keywords = options.keywords(out, lse is not None)
+    keywords = options.keywords(output, lse is not None)
     problem = checked(q, k_cache, v_cache, table, keywords).setting.problem
     batch = planned_batch(traced_setting(problem, options.backend, options.path), table, q.shape[0], plans)
     launch.attend(q, k_cache, v_cache, batch, keywords, lse)
@@ -198,9 +200,9 @@ def write_kv(
         store(k, v, k_cache, v_cache, slots, k_computed, v_computed, True)
 
 
-@operator("out", "lse")
-def merge(outs: list[Tensor], lses: Tensor, out: Tensor, lse: Tensor) -> None:
-    join(outs, lses, out, lse)
+@operator("output", "lse")
+def merge(outs: list[Tensor], lses: Tensor, output: Tensor, lse: Tensor) -> None:
+    join(outs, lses, output, lse)
 
 
 @operator()

@@ -1,5 +1,8 @@
 """Where a cache keeps each element, for Triton kernels. Every layout goes through `offsets`."""
 
+# Triton reads the annotations of its functions, so they have only those that it needs.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 import functools
 import math
 from typing import NamedTuple

@@ -1,5 +1,8 @@
 """Element types for Triton kernels. FP8 is handled as bytes, so that every format works on every chip."""
 
+# Triton reads the annotations of its functions, so they have only those that it needs.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 import functools
 import math
 from typing import NamedTuple

@@ -1,5 +1,8 @@
 """Copies a layer's K and V out of any cache layout into contiguous rows, in one kernel."""
 
+# Triton reads the annotations of its functions, so they have only those that it needs.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl

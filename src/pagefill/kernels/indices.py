@@ -1,5 +1,8 @@
 """The gather's indices, from any table form. Whatever the table holds, nothing outside it is read."""
 
+# Triton reads the annotations of its functions, so they have only those that it needs.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl

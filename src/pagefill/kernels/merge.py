@@ -1,5 +1,8 @@
 """Joins the results of attention over disjoint sets of keys."""
 
+# Triton reads the annotations of its functions, so they have only those that it needs.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 from collections.abc import Sequence
 
 import torch

@@ -1,5 +1,8 @@
 """Stores new tokens' K and V in a cache of any layout, in one kernel."""
 
+# Triton reads the annotations of its functions, so they have only those that it needs.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl
