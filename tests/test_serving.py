@@ -1,0 +1,234 @@
+"""A batch as an engine uses it: over many layers, without waiting, in CUDA graphs and on several streams.
+
+On the CPU the same steps run in order, with no graph or stream.
+"""
+
+import contextlib
+import gc
+import random
+
+import pytest
+import torch
+
+import pagefill
+from case_bounds import expect, faults
+from case_tables import bounds_of
+from pagefill import Batch, PagefillError
+
+LAYERS, POOL_SLOTS = 15, 4096
+
+
+class Engine:
+    """Buffers of fixed size, as a graph needs, that hold one random batch after another."""
+
+    def __init__(self, backend, path, form="block_table", requests=8, tokens=96, longest=704, seed=0):
+        self.how, self.device = {"backend": backend.name, "path": path}, backend.device
+        self.form, self.requests, self.longest, self.rng = form, requests, longest, random.Random(seed)
+        self.page_size = 16 if form == "block_table" else 1
+        self.generator = torch.Generator().manual_seed(seed)
+        pool = (POOL_SLOTS // 16, 16) if form == "block_table" else (POOL_SLOTS,)
+        self.q, self.k, self.v = (
+            self.normal(tokens, 4, 64),
+            self.normal(*pool, 2, 64),
+            self.normal(*pool, 2, 64),
+        )
+        self.table = [tensor.to(self.device) for tensor in self.draw_table(requests, tokens)]
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator).to(self.device, torch.bfloat16)
+
+    def draw_table(self, requests, tokens):
+        """Requests that are not in use have no queries and no keys."""
+        spare = [0] * (self.requests - requests)
+        cuts = sorted(self.rng.randint(0, tokens) for _ in range(requests - 1))
+        cu_q = torch.tensor([0, *cuts, tokens] + [tokens] * len(spare))
+        lens = torch.tensor([self.rng.randint(1, self.longest) for _ in range(requests)] + spare)
+        width = self.longest // self.page_size
+        entries = torch.randint(
+            POOL_SLOTS // self.page_size, (self.requests, width), generator=self.generator
+        )
+        if self.form == "block_table":
+            entries[torch.arange(width) * self.page_size >= lens[:, None]] = -1
+            return [cu_q.int(), entries.int(), lens.int()]
+        entries.view(-1)[lens.sum() :] = -1
+        return [cu_q.int(), bounds_of(lens.tolist()).int(), entries.flatten().int()]
+
+    def refill(self):
+        table = self.draw_table(self.rng.randint(1, self.requests), self.rng.randint(1, len(self.q)))
+        for buffer, new in zip([self.q, *self.table], [self.normal(*self.q.shape), *table], strict=True):
+            buffer.copy_(new)
+
+    def batch(self, table=None):
+        make = Batch.from_block_table if self.form == "block_table" else Batch.from_page_list
+        return make(*(table or self.table), max_kv_tokens=self.requests * self.longest)
+
+    def layers(self, batch, count=2):
+        return [
+            pagefill.attention(self.q, self.k, self.v, batch, return_lse=True, **self.how)
+            for _ in range(count)
+        ]
+
+    def check(self, results):
+        product = float(self.q.float().norm(dim=-1).max() * self.k.float().norm(dim=-1).max())
+        expected = expect(self.q, self.k, self.v, self.batch(), {}, self.q.dtype, product)
+        for out, lse in results:
+            assert not faults(out, expected.out, expected.out_bound).any()
+            assert not faults(lse, expected.lse, expected.lse_bound).any()
+
+
+def captured(function, device):
+    """A function that replays `function`, and returns its results."""
+    function()  # builds happen outside the capture
+    if device.type == "cpu":
+        return function
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = function()
+    return lambda: (graph.replay(), results)[1]
+
+
+@contextlib.contextmanager
+def no_waiting(device):
+    if device.type == "cpu":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def hold_up(device):
+    """Keep the current stream busy, so that what follows is all queued before any of it runs."""
+    if device.type == "cuda":
+        torch.cuda._sleep(50_000_000)
+
+
+def synchronize(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+forms = pytest.mark.parametrize("form", ["block_table", "page_list"])  # the helper's route, and reuse
+
+
+@forms
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_forward_pass_never_waits(backend, path, form, on_host):
+    engine = Engine(backend, path, form)
+    table = [tensor.cpu() for tensor in engine.table] if on_host else engine.table
+    new, slots = engine.normal(8, 2, 64), torch.arange(8, device=backend.device)
+    engine.layers(engine.batch(), 1)
+    with no_waiting(backend.device):
+        batch = engine.batch(table)
+        pagefill.write_kv(new, new, engine.k, engine.v, slots)
+        results = engine.layers(batch, LAYERS)
+        pagefill.gather(engine.k, engine.v, batch)
+        pagefill.merge(*zip(*results[:2], strict=True))
+    engine.check(results)
+
+
+@forms
+def test_one_graph_replays_any_batch(backend, path, form):
+    engine = Engine(backend, path, form)
+    replay = captured(lambda: engine.layers(engine.batch()), backend.device)
+    for _ in range(3 if backend.name == "cpu" else 50):
+        engine.refill()
+        engine.check(replay())
+
+
+def test_a_graph_of_a_thousand_requests(backend, path):
+    requests = 40 if backend.name == "cpu" else 1000
+    engine = Engine(backend, path, requests=requests, tokens=3 * requests, longest=48)
+    replay = captured(lambda: engine.layers(engine.batch(), 1), backend.device)
+    engine.check(replay())
+    engine.refill()
+    engine.check(replay())
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_each_capture_of_one_batch_holds_its_own_planning(backend, path):
+    engine = Engine(backend, path)
+    batch = engine.batch()
+    replays = [captured(lambda: engine.layers(batch), backend.device) for _ in range(2)]
+    for replay in reversed(replays):
+        engine.refill()
+        engine.check(replay())
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_a_capture_refuses_host_tables(backend):
+    engine = Engine(backend, "direct")
+    batch = engine.batch([tensor.cpu() for tensor in engine.table])
+    engine.layers(batch)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        engine.q.add(1)  # an empty graph draws a warning
+        with pytest.raises(PagefillError, match="cu_seqlens_q is on the host"):
+            engine.layers(batch)
+
+
+def test_two_batches_interleave_on_two_streams(backend, path):
+    # Few queries over long prefixes, so that keys are split and the scratch is in use.
+    engines = [Engine(backend, path, requests=2, tokens=8, longest=4096, seed=seed) for seed in (1, 2)]
+    streams = [torch.cuda.Stream() if backend.name != "cpu" else None for _ in engines]
+    batches, results = [engine.batch() for engine in engines], [[], []]
+    engines[0].layers(engines[0].batch())
+    synchronize(backend.device)
+    for layer in range(6):
+        for number, stream in enumerate(streams):
+            which = (number + layer // 3) % 2  # halfway, each batch moves to the other stream
+            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+                if layer == 0:
+                    hold_up(backend.device)
+                results[which] += engines[which].layers(batches[which], 1)
+    synchronize(backend.device)
+    for engine, own in zip(engines, results, strict=True):
+        engine.check(own)
+
+
+def test_the_next_batch_is_planned_while_one_runs(backend, path):
+    """Both come through one host buffer, which is written again before the GPU has read the first."""
+    engines = [Engine(backend, path, seed=seed) for seed in (1, 2)]
+    tables = [[tensor.cpu().clone() for tensor in engine.table] for engine in engines]
+    staging = [tensor.pin_memory() if backend.name != "cpu" else tensor.clone() for tensor in tables[0]]
+    engines[0].layers(engines[0].batch())
+    hold_up(backend.device)
+    results = []
+    for engine, table in zip(engines, tables, strict=True):
+        for buffer, tensor in zip(staging, table, strict=True):
+            buffer.copy_(tensor)
+        results.append(engine.layers(engine.batch(staging)))
+    for engine, own in zip(engines, results, strict=True):
+        engine.check(own)
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_the_direct_path_allocates_nothing_that_grows_with_the_prefix(backend):
+    engine = Engine(backend, "direct")
+
+    def peak(kv_len):
+        entries = torch.arange(kv_len // 16, device=backend.device).int()[None] % len(engine.k)
+        table = entries.new_tensor([0, len(engine.q)]), entries, entries.new_tensor([kv_len])
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        engine.layers(Batch.from_block_table(*table))
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    gc.collect()
+    peak(4096)
+    assert peak(2**18) <= peak(4096)
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_keys_past_the_bound_are_never_dropped(backend):
+    engine = Engine(backend, "direct", requests=2)
+    cu_q, _, lens = engine.table
+    cu_q[1] = 40
+    tight = Batch.from_block_table(*engine.table, max_kv_tokens=int(lens.sum()) - 1)
+    (direct,) = engine.layers(tight, 1)
+    engine.check([direct])
+    engine.how["path"] = "gather"
+    (whole,), ((out, lse),) = engine.layers(engine.batch(), 1), engine.layers(tight, 1)
+    assert out[40:].isnan().all() and lse[40:].isnan().all()
+    torch.testing.assert_close(out[:40], whole[0][:40], rtol=2**-7, atol=2**-7)
