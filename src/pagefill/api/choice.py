@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from pagefill import backends
-from pagefill.api.gathered import Sharing, gathered_problem, is_widened, scratch_bytes
+from pagefill.api.gathered import Sharing, gathered_problem, is_widened, scratch_bytes, scratch_rows
 from pagefill.api.indices import Route, key_bound, route_for
 from pagefill.backends.base import Kernel
 from pagefill.errors import PagefillError
@@ -27,14 +27,18 @@ class Setting:
     def __init__(self, problem: Problem, backend: str, path: str, sharing: Sharing) -> None:
         self.problem, self.path, self.sharing = problem, path, sharing
         self.backend, self.why_backend = backends.choose(backend, problem.device)
+        self._gathered: dict[int, Kernel] = {}
 
     @functools.cached_property
     def direct(self) -> Kernel:
         return backends.load(self.backend).kernel_for(self.problem, self.problem)
 
     def gathered(self, capacity: int) -> Kernel:
-        problem = gathered_problem(self.problem, self.sharing, capacity)
-        return backends.load(self.backend).kernel_for(problem, self.problem)
+        rows = scratch_rows(capacity)  # which takes a few hundred values in all
+        if rows not in self._gathered:
+            problem = gathered_problem(self.problem, self.sharing, rows)
+            self._gathered[rows] = backends.load(self.backend).kernel_for(problem, self.problem)
+        return self._gathered[rows]
 
 
 setting_for = functools.lru_cache(maxsize=1024)(Setting)

@@ -27,17 +27,23 @@ def gathered_dtype(problem: Problem) -> torch.dtype:
     return problem.q_dtype if is_widened(problem) else problem.cache.dtype
 
 
+def scratch_rows(capacity: int) -> int:
+    """At least one, and up to an eighth over, so that batches of like size share a kernel's set-up."""
+    grain = 1 << max(capacity.bit_length() - 4, 0)
+    return min(max(-(-capacity // grain) * grain, 1), 2**31 - 1)
+
+
 def scratch_bytes(problem: Problem, capacity: int) -> int:
     cache = problem.cache
     return capacity * cache.heads * (cache.head_size + cache.value_size) * gathered_dtype(problem).itemsize
 
 
-def gathered_problem(problem: Problem, sharing: Sharing, capacity: int) -> Problem:
+def gathered_problem(problem: Problem, sharing: Sharing, rows: int) -> Problem:
     dtype, heads = gathered_dtype(problem), problem.cache.heads
     size, value_size = problem.cache.head_size, problem.cache.value_size
     v_line = size if sharing.latent else value_size
     k_strides, v_strides = (Strides(heads * line, 0, line) for line in (size, v_line))
-    cache = Cache("slots", dtype, max(capacity, 1), 1, heads, size, value_size, k_strides, v_strides)
+    cache = Cache("slots", dtype, rows, 1, heads, size, value_size, k_strides, v_strides)
     bits = sharing.q_alignment | (size | v_line) * dtype.itemsize
     return problem._replace(cache=cache, alignment=bits & -bits, form="varlen", run=1)
 
@@ -50,41 +56,40 @@ def gathered_table(table: Table, indices: Indices) -> Table:
 
 def gathered_operands(problem: Problem, sharing: Sharing, operands: Operands, indices: Indices) -> Operands:
     """Copy one layer's keys, and any scales that go by page or token."""
-    cache = problem.cache
-    k, v = copy_rows(
-        cache, operands.k, None if sharing.latent else operands.v, indices, gathered_dtype(problem)
-    )
+    cache, rows = problem.cache, scratch_rows(indices.slots.shape[0])
+    v_cache = None if sharing.latent else operands.v
+    k, v = copy_rows(cache, operands.k, v_cache, indices, gathered_dtype(problem), rows)
     return operands._replace(
         k=k,
         v=k[..., : cache.value_size] if v is None else v,
-        k_scale=_gathered_scale(operands.k_scale, problem.k_scale, cache, indices),
-        v_scale=_gathered_scale(operands.v_scale, problem.v_scale, cache, indices),
+        k_scale=_gathered_scale(operands.k_scale, problem.k_scale, cache, indices, rows),
+        v_scale=_gathered_scale(operands.v_scale, problem.v_scale, cache, indices, rows),
     )
 
 
 def copy_rows(
-    cache: Cache, k: torch.Tensor, v: torch.Tensor | None, indices: Indices, dtype: torch.dtype
+    cache: Cache, k: torch.Tensor, v: torch.Tensor | None, indices: Indices, dtype: torch.dtype, rows: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    k_out, v_out = empty_rows(cache, k, v, indices, dtype)
+    """The results have a row for each of the slots, or `rows` if that is more."""
+    k_out, v_out = empty_rows(cache, k, v, max(indices.slots.shape[0], rows), dtype)
     kernels_for(k.device).gather_rows(cache, k, v, *indices, k_out, v_out)
     return k_out, v_out
 
 
 def empty_rows(
-    cache: Cache, k: torch.Tensor, v: torch.Tensor | None, indices: Indices, dtype: torch.dtype
+    cache: Cache, k: torch.Tensor, v: torch.Tensor | None, rows: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    rows = torch.sym_max(indices.slots.shape[0], 1)  # kernels are never given a cache without an address
     return (
         k.new_empty(rows, cache.heads, cache.head_size, dtype=dtype),
         None if v is None else v.new_empty(rows, cache.heads, cache.value_size, dtype=dtype),
     )
 
 
-def _gathered_scale(scale: Scale, kind: ScaleKind, cache: Cache, indices: Indices) -> Scale:
+def _gathered_scale(scale: Scale, kind: ScaleKind, cache: Cache, indices: Indices, rows: int) -> Scale:
     if not isinstance(scale, torch.Tensor):
         return scale
     if kind == "head":
-        return scale.as_strided((max(indices.slots.shape[0], 1), 1, cache.heads), (0, 0, scale.stride(2)))
+        return scale.as_strided((rows, 1, cache.heads), (0, 0, scale.stride(2)))
     strides = Strides(*scale.stride())  # the scales are a cache with a head size of 1
     pool = Cache("paged", scale.dtype, cache.pages, cache.page_size, cache.heads, 1, 1, strides, strides)
-    return copy_rows(pool, scale[..., None], None, indices, scale.dtype)[0].view(-1, 1, cache.heads)
+    return copy_rows(pool, scale[..., None], None, indices, scale.dtype, rows)[0].view(rows, 1, cache.heads)

@@ -176,7 +176,7 @@ def gather_rows(
 @gather_rows.fake
 def _(k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     cache = describe_pool(k_cache, v_cache, None)
-    k, v = empty_rows(cache, k_cache, v_cache, Indices(slots, starts), cache.dtype)
+    k, v = empty_rows(cache, k_cache, v_cache, slots.shape[0], cache.dtype)
     return k, k.new_empty(0) if v is None else v
 
 
