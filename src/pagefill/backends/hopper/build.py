@@ -70,8 +70,7 @@ class Build(NamedTuple):
 
     def program(self) -> Program:
         tiling = self.tiling
-        own_width = tiling.value_width * tiling.tile_rows // 128
-        widths = [tiling.tile_keys, own_width, tiling.fold_width, 8]
+        widths = [tiling.tile_keys, tiling.own_width, tiling.fold_width, 8]
         constants = self._asdict() | tiling._asdict()
         del constants["tiling"]
         lines = [f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()]

@@ -16,7 +16,6 @@ from pagefill.problem import Operands, Problem
 from pagefill.scales import Scale
 from pagefill.table import Table
 
-_THREADS = 384
 _COUNTER_WORDS = 32
 _LOG2E = math.log2(math.e)
 
@@ -35,6 +34,7 @@ class HopperKernel:
         self._boxes = boxes = choose_boxes(problem, tiling)
         self._build = describe_build(problem, tiling, boxes)
         self._function: driver.Function | None = None
+        self._threads = tiling.threads
         self._workers = driver.multiprocessors(problem.device)
         self.planner = Scheduler(
             cache.heads,
@@ -84,7 +84,7 @@ class HopperKernel:
         factor *= (q_scale if type(q_scale) is float else 1.0) * (k_scale if type(k_scale) is float else 1.0)
         function.launch(
             self._workers,
-            _THREADS,
+            self._threads,
             driver.tensor_map(k_at, boxes.k) if boxes else _NO_MAP,
             driver.tensor_map(v_at, boxes.v) if boxes else _NO_MAP,
             *(q.data_ptr(), q_strides[0] * q_size, q_strides[1] * q_size),

@@ -27,9 +27,19 @@ class Tiling(NamedTuple):
     folds: bool
     """Whether the loop is folded.cuh's rather than overlapped.cuh's."""
     fold_width: int
+    early_scores: bool
     lazy: bool
     """Whether solid tiles skip the maximum. A tile may then be redone, so its K is held longer."""
     producer_registers: int
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + max(2, self.tile_rows // 64))
+
+    @property
+    def own_width(self) -> int:
+        """The columns of O that one consumer holds."""
+        return self.value_width // 2 if self.tile_rows == 64 else self.value_width
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -66,6 +76,7 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         q_in_registers=held > 0,
         folds=folds,
         fold_width=128 if own_width % 128 == 0 and keys == 128 else 64,
+        early_scores=False,
         lazy=not folds and not problem.alibi and stages(keys) > 2,  # ALiBi outgrows its peak all the time
         producer_registers=40 if registers(keys) + held > _BUSY_REGISTERS else 56,
     )

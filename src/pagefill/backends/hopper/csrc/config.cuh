@@ -12,12 +12,12 @@ constexpr int KEYS_A_CHUNK = 16 / KV_BYTES;
 constexpr int SCORE_DEPTH = ceil_div(HEAD_SIZE * Q_BYTES, 32);
 constexpr int VALUE_DEPTH = TILE_KEYS * Q_BYTES / 32;
 
-// One warpgroup loads and two attend. Each of the two takes 64 rows, unless O is too wide for one's registers:
-// then both take the same rows, and half of the columns each.
-constexpr int CONSUMERS = 2, THREADS = 128 * (1 + CONSUMERS);
+// One warpgroup loads and the others attend. Each of those takes 64 rows, unless O is too wide for one's registers:
+// then two take the same rows, and half of the columns each.
 constexpr bool SHARES_ROWS = TILE_ROWS == 64;
+constexpr int CONSUMERS = SHARES_ROWS ? 2 : TILE_ROWS / 64, THREADS = 128 * (1 + CONSUMERS);
 constexpr int OWN_WIDTH = SHARES_ROWS ? VALUE_WIDTH / CONSUMERS : VALUE_WIDTH;
-constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / CONSUMERS;
+constexpr int CONSUMER_REGISTERS = (65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS;
 
 constexpr bool KEYED_K = K_SCALE == TOKEN, KEYED_V = V_SCALE == TOKEN;
 constexpr bool KEYED_POSITIONS = ALIBI && RULE == TREE_MASK;

@@ -41,15 +41,17 @@ struct Consumer {
     if (!CONVERTED && (BOX == 0 || !whole)) fence_for_tensor_cores();
   }
 
+  DEVICE void start_next_scores(ScoreFragment& s) const { start_scores(s, queries, keys.tile(), seat), commit_products(); }
+
   DEVICE void score(ScoreFragment& s, const Walk& walk, bool solid) const {
     if constexpr (HAS_NOTES) notes.await_full();
     scores.shape(a, s, walk.first_key(), notes.tile());
     if (!solid) mask(a, s, item(), seat, walk.first_key());
   }
 
-  DEVICE void release_keys(const Walk& walk) {
+  DEVICE void release_keys(bool last) {
     keys.release();
-    if (!Q_IN_REGISTERS && walk.at_last()) queries.release();
+    if (!Q_IN_REGISTERS && last) queries.release();
   }
   DEVICE void release_notes() {
     if constexpr (HAS_NOTES) __syncwarp(), notes.release();
@@ -59,7 +61,7 @@ struct Consumer {
   DEVICE void sit_out(Walk& walk) {
     ROLLED for (; !walk.done(); walk.step++) {
       take_turn(), pass_turn();
-      keys.await_full(), release_keys(walk);
+      keys.await_full(), release_keys(walk.at_last());
       if constexpr (HAS_NOTES) notes.await_full(), notes.release();
       values.await_full(), values.release();
     }

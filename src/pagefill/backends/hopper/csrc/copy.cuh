@@ -17,7 +17,6 @@ struct Share {
   static DEVICE bool i_have_one() { return lane() < SIZE && (4 * SIZE == ROWS || mine() < ROWS); }
   static DEVICE bool warp_has(int i) { return i < SIZE && (4 * SIZE == ROWS || uniform(first()) + i < ROWS); }
 };
-using QueryShare = Share<TILE_ROWS, 4>;
 using KeyShare = Share<TILE_KEYS, VECTORIZED ? KEYS_A_CHUNK : 4>;
 
 // Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row.

@@ -13,40 +13,39 @@ struct Folded : Consumer {
   // Summing the rounded weights makes their rounding cancel. Once they carry V's scales, they cannot serve.
   static constexpr bool SUMS_ROUNDED = !KEYED_V;
 
-  DEVICE void step(Walk& walk) {
-    WeightFragment p;
-    PerRow gain, shrink;  // of this tile's weights, and of O, against the peak
-    {
-      ScoreFragment s;
-      keys.await_full(), order_copies<CONVERTS_KEYS>(walk.whole());
-      start_scores(s, queries, keys.tile(), seat), commit_products(), await_products<0>(s);
-      release_keys(walk);
-      score(s, walk, walk.solid());
-      const PerRow multiplier = scores.multiplier(a), highest = highest_scores(s, multiplier);
-      shrink = softmax.raise_peak(highest);
-      PerRow reference;
-      UNROLL for (int r = 0; r < 2; r++) {
-        reference[r] = fmaxf(highest[r], NO_PEAK) - LIFT;
-        gain[r] = exp2_fast(reference[r] - softmax.peak[r]);
-      }
-      take_turn();
-      exponentiate(s, multiplier, reference);
-      if constexpr (KEYED_V) add_to_sum(own_sum(s), gain), apply_value_scales(s, gain);
-      release_notes(), narrow(p, s);
+  struct Product {
+    float columns[FOLD_WIDTH / 2], sums[4];
+  };
+
+  ScoreFragment s;
+  WeightFragment p;
+  PerRow reference;  // the score whose weight is 1
+  PerRow gain;       // of the weights in `p`, against the peak
+
+  DEVICE void find_reference(const Walk& walk) {
+    release_keys(walk.at_last());
+    score(s, walk, walk.solid());
+    const PerRow highest = highest_scores(s, scores.multiplier(a));
+    if (__any_sync(ALL_LANES, softmax.outgrown_by(highest))) {
+      const PerRow shrink = softmax.raise_peak(highest);
+      scale_rows(o, shrink), gain[0] *= shrink[0], gain[1] *= shrink[1];
     }
-    rescale(o, shrink);
-    values.await_full(), order_copies<CONVERTS_VALUES>(walk.whole());
-    pass_turn();
-    fold(p, gain);
-    walk.step++;
+    UNROLL for (int r = 0; r < 2; r++) reference[r] = fmaxf(highest[r], NO_PEAK) - LIFT;
   }
 
-  DEVICE void add_to_sum(PerRow added, PerRow gain) {
+  DEVICE void weigh() {
+    UNROLL for (int r = 0; r < 2; r++) gain[r] = exp2_fast(reference[r] - softmax.peak[r]);
+    exponentiate(s, scores.multiplier(a), reference);
+    if constexpr (KEYED_V) add_to_sum(own_sum(s)), apply_value_scales();
+    release_notes(), narrow(p, s);
+  }
+
+  DEVICE void add_to_sum(PerRow added) {
     UNROLL for (int r = 0; r < 2; r++) softmax.sum[r] = fmaf(added[r], gain[r], softmax.sum[r]);
   }
 
   // Then lifts each row's largest weight back to 2^LIFT.
-  DEVICE void apply_value_scales(ScoreFragment& s, PerRow& gain) const {
+  DEVICE void apply_value_scales() {
     scale_columns(s, notes.tile() + Notes::V_SCALES);
     PerRow lift = row_max<true>(s);
     UNROLL for (int r = 0; r < 2; r++) {
@@ -56,24 +55,58 @@ struct Folded : Consumer {
     scale_rows(s, lift);
   }
 
-  // O += gain * P V, FOLD_WIDTH columns at a time in the registers that the scores have left.
-  DEVICE void fold(const WeightFragment& p, PerRow gain) {
+  // FOLD_WIDTH columns of P V.
+  DEVICE void start_product(Product& product, int column) const {
+    start_values<false>(product.columns, p, values.tile(), seat.first_column() + column);
+    if (SUMS_ROUNDED && column == 0) start_sums(product.sums, p);
+    commit_products();
+  }
+  // O += gain * product
+  DEVICE void fold(Product& product, int column) {
+    await_products<0>(product.columns);
+    if (column + FOLD_WIDTH == OWN_WIDTH) values.release();
+    if (SUMS_ROUNDED && column == 0) pin(product.sums), add_to_sum({product.sums[0] / 4, product.sums[2] / 4});
+    float* columns = o + column / 2;
+    UNROLL for (int i = 0; i < FOLD_WIDTH / 2; i++) columns[i] = fmaf(product.columns[i], gain[row_of(i)], columns[i]);
+  }
+
+  // A tile's scores and weights, with nothing beside them. Consumers take turns at the exponentials.
+  DEVICE void begin_tile(const Walk& walk) {
+    keys.await_full(), order_copies<CONVERTS_KEYS>(walk.whole());
+    start_next_scores(s), await_products<0>(s);
+    find_reference(walk);
+    take_turn(), weigh(), pass_turn();
+  }
+  // Its product, in the registers that the scores have left.
+  DEVICE void end_tile(Walk& walk) {
+    values.await_full(), order_copies<CONVERTS_VALUES>(walk.whole());
     UNROLL for (int column = 0; column < OWN_WIDTH; column += FOLD_WIDTH) {
-      float product[FOLD_WIDTH / 2], sums[4];
-      const bool sums_too = SUMS_ROUNDED && column == 0;
-      start_values<false>(product, p, values.tile(), seat.first_column() + column);
-      if (sums_too) start_sums(sums, p);
-      commit_products(), await_products<0>(product);
-      if (column + FOLD_WIDTH == OWN_WIDTH) values.release();
-      if (sums_too) pin(sums), add_to_sum({sums[0] / 4, sums[2] / 4}, gain);  // each lane of the quad has it all
-      UNROLL for (int i = 0; i < FOLD_WIDTH / 2; i++) o[column / 2 + i] = fmaf(product[i], gain[row_of(i)], o[column / 2 + i]);
+      Product product;
+      start_product(product, column), fold(product, column);
     }
+    walk.step++;
+  }
+  // Both at once, where there are registers for it: one tile's product hides behind the next one's maximum, and
+  // its folding among the exponentials.
+  DEVICE void end_and_begin(Walk& walk) {
+    const bool values_whole = CONVERTS_VALUES || walk.whole();
+    walk.step++;
+    await_both(keys, values);
+    order_copies<CONVERTS_KEYS>(walk.whole() && values_whole);
+    Product product;
+    start_next_scores(s), start_product(product, 0), await_products<1>(s);
+    find_reference(walk);
+    take_turn(), fold(product, 0), weigh(), pass_turn();
   }
 
   // Attends to this item, and leaves `walk` at the next.
   DEVICE void attend(Walk& walk) {
-    open();
-    ROLLED while (!walk.done()) step(walk);
+    open(), gain = {};
+    ROLLED do {
+      begin_tile(walk);
+      if constexpr (EARLY_SCORES) ROLLED while (!walk.at_last()) end_and_begin(walk);
+      end_tile(walk);
+    } while (!EARLY_SCORES && !walk.done());
     finish(a, item(), seat, o, softmax);
     walk = receive();
   }

@@ -52,10 +52,11 @@ DEVICE PerRow row_max(const ScoreFragment& s) {
   return top;
 }
 
-// This thread's share of each row's sum.
+// This thread's share of each row's sum, over its first COUNT elements.
+template <int COUNT = TILE_KEYS / 2>
 DEVICE PerRow own_sum(const ScoreFragment& s) {
   PerRow sum;
-  UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) sum[row_of(i)] = column_of(i) == 0 ? s[i] : sum[row_of(i)] + s[i];
+  UNROLL for (int i = 0; i < COUNT; i++) sum[row_of(i)] = column_of(i) == 0 ? s[i] : sum[row_of(i)] + s[i];
   return sum;
 }
 

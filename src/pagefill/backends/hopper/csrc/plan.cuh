@@ -69,6 +69,11 @@ struct Walk {
   DEVICE int first_key(int ahead = 0) const { return tile(ahead) * TILE_KEYS; }
   // Every row sees every key of the tile, so it needs no mask.
   DEVICE bool solid() const { return solid_start <= tile() && tile() < solid_stop; }
+  // How many solid tiles come next, short of the last step.
+  DEVICE int solid_run() const {
+    const int last = WINDOWED && step < sink_steps ? min(sink_steps, stop - 1) : stop - 1;
+    return solid() ? min(last - step, solid_stop - tile()) : 0;
+  }
   // Every key of the tile is seen by some query, so it can be loaded as it lies.
   DEVICE bool whole() const {
     return RULE == NONE ? seen_start <= first_key() && first_key() + TILE_KEYS <= seen_stop : solid();

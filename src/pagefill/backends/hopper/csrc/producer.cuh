@@ -22,10 +22,14 @@ DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
 }
 
 DEVICE void send_queries(const Args& a, const Item& item, QueryRing& ring) {
-  const Row row(item, item.head, QueryShare::mine());
-  const i64 offset = row.real ? a.q.offset(row) : UNSEEN;
+  constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
+  using Rows = Share<ROWS, 4>;
   ring.await_empty();
-  copy_rows<QueryTile, QueryShare, HEAD_SIZE * Q_BYTES>(ring.tile(), a.q.data, offset);
+  ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
+    const Row row(item, item.head, first + Rows::mine());
+    const i64 offset = row.real ? a.q.offset(row) : UNSEEN;
+    copy_rows<QueryTile, Rows, HEAD_SIZE * Q_BYTES>(ring.tile() + QueryTile::at(first, 0), a.q.data, offset);
+  }
   arrive_after_copies(ring.full());
   ring.advance();
 }

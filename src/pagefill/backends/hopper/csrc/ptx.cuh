@@ -18,6 +18,13 @@ DEVICE void await_phase(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN;}"
                ::"r"(barrier), "r"(parity) : "memory");
 }
+// Two waits in one. It ends a basic block, before which ptxas must have computed `after`, which is never negative.
+DEVICE void await_phases(u32 first, u32 first_parity, u32 second, u32 second_parity, float after) {
+  asm volatile("{.reg .pred p, q; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+               " mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q;"
+               " setp.geu.and.f32 p, %4, 0f00000000, p; @!p bra SPIN;}"
+               ::"r"(first), "r"(first_parity), "r"(second), "r"(second_parity), "f"(after) : "memory");
+}
 DEVICE void expect_bytes(u32 barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -41,7 +48,7 @@ DEVICE bool any_of_warpgroup(int name, bool mine) {
   u32 any;
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.u32 %0, 1, 0, p;}"
                : "=r"(any) : "r"(name), "r"(u32(mine)) : "memory");
-  return uniform(any);
+  return __any_sync(ALL_LANES, any);  // which ptxas knows to be uniform
 }
 
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -139,7 +146,7 @@ DEVICE void await_products(float (&d)[N]) {
 
 // ---- Arithmetic ----
 
-// Makes ptxas finish computing x, which is never negative, before any wait that follows.
+// Makes ptxas finish computing x, which is never negative, before any wait that follows. Left alone, it waits first.
 DEVICE void complete(float x) {
   asm volatile("{.reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p st.shared.f32 [%1], %0;}" ::"f"(x), "r"(0) : "memory");
 }

@@ -17,20 +17,21 @@ template <class Before, int STAGE_BYTES, int DEPTH, int READERS = 4 * CONSUMERS>
 struct Ring {
   static constexpr int END = Before::END + DEPTH * STAGE_BYTES;
   static constexpr int BARRIERS = Before::BARRIERS - DEPTH * 16;  // these grow down from the top
-  u32 position = 0;  // twice round, since the barriers' phases alternate
+  u32 stage = 0, parity = 0;
 
   static DEVICE void init() {
     UNROLL for (int i = 0; i < 2 * DEPTH; i++) init_barrier(shared_base() + BARRIERS + i * 8, i % 2 ? READERS : 128);
   }
-  DEVICE u32 parity() const { return int(position) >= DEPTH; }
-  DEVICE u32 stage() const { return DEPTH == 1 ? 0 : position - parity() * DEPTH; }
-  DEVICE u32 tile() const { return shared_base() + Before::END + stage() * STAGE_BYTES; }
-  DEVICE u32 full() const { return shared_base() + BARRIERS + stage() * 16; }
+  DEVICE u32 tile() const { return shared_base() + Before::END + stage * STAGE_BYTES; }
+  DEVICE u32 full() const { return shared_base() + BARRIERS + stage * 16; }
   DEVICE u32 empty() const { return full() + 8; }
 
-  DEVICE void await_full() const { await_phase(full(), parity()); }
-  DEVICE void await_empty() const { await_phase(empty(), parity() ^ 1); }
-  DEVICE void advance() { position = position + 1 == 2 * DEPTH ? 0 : position + 1; }
+  DEVICE void await_full() const { await_phase(full(), parity); }
+  DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
+  DEVICE void advance() {
+    const bool wraps = DEPTH == 1 || int(stage) == DEPTH - 1;
+    stage = wraps ? 0 : stage + 1, parity ^= wraps;
+  }
   DEVICE Ring next() const {
     Ring ahead = *this;
     ahead.advance();
@@ -39,6 +40,11 @@ struct Ring {
   // Every lane's reads must be over: the tensor cores' are once awaited, ordinary ones after a __syncwarp.
   DEVICE void release() { arrive_if(lane() == 0, empty()), advance(); }
 };
+
+template <class First, class Second>
+DEVICE void await_both(const First& first, const Second& second, float after = 0) {
+  await_phases(first.full(), first.parity, second.full(), second.parity, after);
+}
 
 // What consumers need to know of each key of a tile, beyond K and V.
 struct Notes {

@@ -8,8 +8,9 @@
 // The peak of a row that has seen no key. Being finite, it gives a masked key weight 0 and any other weight inf.
 constexpr float NO_PEAK = -3e38f;
 
+template <int START = 0, int STOP = TILE_KEYS / 2>
 DEVICE void exponentiate(ScoreFragment& s, PerRow multiplier, PerRow reference) {
-  UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -reference[row_of(i)]));
+  UNROLL for (int i = START; i < STOP; i++) s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -reference[row_of(i)]));
 }
 
 DEVICE PerRow highest_scores(const ScoreFragment& s, PerRow multiplier) {
@@ -39,6 +40,7 @@ struct Softmax {
     return shrink;
   }
 
+  DEVICE bool outgrown_by(PerRow highest) const { return highest[0] > peak[0] + PATIENCE | highest[1] > peak[1] + PATIENCE; }
   static DEVICE bool outgrown(PerRow added) { return added[0] + added[1] > float(1 << (SLACK - 1)); }
 };
 
