@@ -70,4 +70,4 @@ class Packing(NamedTuple):
     starts: torch.Tensor
     """`[B + 1]`, int32 or int64, with any stride."""
     capacity: int
-    """The rows of the gathered K and V. A request that ends past it was not gathered."""
+    """A request that ends past this row was not gathered. The gathered K and V may have more rows."""

@@ -3,6 +3,9 @@
 # Triton reads the annotations of its functions, so they have only those that it needs.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
+import functools
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +13,7 @@ import triton.language as tl
 from pagefill.cache import VECTOR_BYTES, Cache, as_bits
 from pagefill.kernels.addressing import offsets, sides
 from pagefill.kernels.elements import format_of, widen
+from pagefill.kernels.launcher import Launcher, Series
 
 _TILE_BYTES = 8192
 """Of each of K and V. With four warps, a thread has four 16-byte loads of each in flight."""
@@ -26,27 +30,39 @@ def gather_rows(
     v_out: torch.Tensor | None,
 ) -> None:
     """As `on_cpu.gather_rows`."""
+    row_copier(cache, v is not None, slots, starts, k_out.dtype)(k, v, k_out, v_out)
+
+
+def row_copier(
+    cache: Cache, has_v: bool, slots: torch.Tensor, starts: torch.Tensor, dtype: torch.dtype
+) -> Callable[..., None]:
+    """As `on_cpu.row_copier`."""
     rows = slots.shape[0]
     if rows == 0:
-        return
+        return lambda *_: None
+    tile, geometry = _geometry(cache, has_v, dtype)
+    return Series(
+        _launch, -(-rows // tile) * cache.heads, as_bits,
+        slots, slots.stride(0), rows, starts, starts.stride(0), starts.shape[0] - 1, *geometry, tile,
+    )  # fmt: skip
+
+
+@functools.lru_cache(maxsize=256)
+def _geometry(cache: Cache, has_v: bool, dtype: torch.dtype) -> tuple[int, tuple[object, ...]]:
+    """The kernel's `TILE`, and its arguments from `pool` to `TARGET`."""
     k_side, k_steps, v_side, v_steps = sides(cache)
-    widest = k_side.padded if v is None else max(k_side.padded, v_side.padded)
+    widest = max(k_side.padded, v_side.padded) if has_v else k_side.padded
     tile = min(max(_TILE_BYTES // (widest * cache.dtype.itemsize), 1), _MOST_ROWS)
     if cache.layout == "vectorized":
         tile = max(tile, VECTOR_BYTES // cache.dtype.itemsize)
-    _gather[(-(-rows // tile) * cache.heads,)](
-        as_bits(k), as_bits(k_out), k_steps,
-        None if v is None else as_bits(v), None if v_out is None else as_bits(v_out), v_steps,
-        slots, slots.stride(0), rows, starts, starts.stride(0), starts.shape[0] - 1, cache.slots,
-        K=k_side, V=v_side, HEADS=cache.heads, SOURCE=format_of(cache.dtype), TARGET=format_of(k_out.dtype),
-        TILE=tile, num_warps=4,
-    )  # fmt: skip
+    formats = format_of(cache.dtype), format_of(dtype)
+    return tile, (cache.slots, k_steps, v_steps, k_side, v_side, cache.heads, *formats)
 
 
 @triton.jit(do_not_specialize=["slots", "slots_step", "rows", "starts", "starts_step", "requests", "pool"])
 def _gather(
-    k, k_out, k_steps, v, v_out, v_steps,
-    slots, slots_step: tl.int64, rows, starts, starts_step: tl.int64, requests, pool,
+    k, v, k_out, v_out,
+    slots, slots_step: tl.int64, rows, starts, starts_step: tl.int64, requests, pool, k_steps, v_steps,
     K: tl.constexpr, V: tl.constexpr, HEADS: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
@@ -87,6 +103,9 @@ def _gather(
         _store_lines(v_out, nans, row * HEADS + head, (row < stop) & (slot < 0), V, SOURCE, TARGET)
 
 
+_launch = Launcher(_gather, num_warps=4)
+
+
 @triton.jit
 def _rows_in_use(starts, starts_step, requests, rows, wanted):
     """Where the last request ends, or some row from `wanted` on that is not past there."""
@@ -117,7 +136,11 @@ def _load_lines(cache, steps, slot, head, SIDE: tl.constexpr, SOURCE: tl.constex
         slot, head = slot[None, :, None], head[None, :, None]
         channel = tl.arange(0, SIDE.padded // X)[:, None, None] * X + tl.arange(0, X)[None, None, :]
     wanted = (slot >= 0) & (channel < SIDE.size)
-    bits = tl.load(cache + offsets(cache, steps, slot, head, channel, SIDE), wanted, SOURCE.nan)
+    source = cache + offsets(cache, steps, slot, head, channel, SIDE)
+    if SOURCE.nan == -1:
+        bits = tl.load(source, wanted, -1)
+    else:  # Triton packs a narrow filler into words with its sign extended, which spoils other negative ones
+        bits = tl.load(source, wanted, 0) | tl.where(slot < 0, SOURCE.nan, 0).to(cache.dtype.element_ty)
     if SIDE.order != "linear":
         bits = bits.permute(1, 0, 2).reshape(bits.shape[1], SIDE.padded)
     return bits

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from pagefill.cache import Cache
+from pagefill.kernels.launcher import Launcher
 from pagefill.options import FAR
 from pagefill.table import Table
 
@@ -29,16 +30,14 @@ def gather_indices(
     lens = table.last_page_lens if table.kv_lens is None else table.kv_lens
     height, width = (cache.slots, 0) if entries is None else (entries.shape[0], entries.shape[-1])
     keys_an_entry = cache.page_size if table.form in ("block_table", "page_list") else 1
-    _lay_out[(1,)](
-        starts, bases, table.starts, lens, _step(table.starts, 0), _step(lens, 0), _step(entries, 0),
-        height, width, requests, capacity,
-        FORM=table.form, KEYS_AN_ENTRY=keys_an_entry, LAST_PAGE=table.kv_lens is None, MARK_BAD=mark_bad,
-        BLOCK=_BLOCK,
+    _launch_lay_out(
+        1, starts, bases, table.starts, lens, _step(table.starts, 0), _step(lens, 0), _step(entries, 0),
+        height, width, requests, capacity, table.form, keys_an_entry, table.kv_lens is None, mark_bad, _BLOCK,
     )  # fmt: skip
     if rows:
-        _find_slots[(-(-rows // _BLOCK),)](
-            slots, starts, bases, entries, _step(entries, -1), requests, requests.bit_length(), rows,
-            cache.slots // keys_an_entry, KEYS_AN_ENTRY=keys_an_entry, BLOCK=_BLOCK,
+        _launch_find_slots(
+            -(-rows // _BLOCK), slots, starts, bases, entries, _step(entries, -1), requests,
+            requests.bit_length(), rows, cache.slots // keys_an_entry, keys_an_entry, _BLOCK,
         )  # fmt: skip
     return slots, starts
 
@@ -120,3 +119,6 @@ def _find_slots(
         entry = tl.load(entries + base + key // KEYS_AN_ENTRY * entries_step, base >= 0, -1)
     good = (base >= 0) & (entry >= 0) & (entry < limit)
     tl.store(slots + row, tl.where(good, entry * KEYS_AN_ENTRY + key % KEYS_AN_ENTRY, -1), row < rows)
+
+
+_launch_lay_out, _launch_find_slots = Launcher(_lay_out), Launcher(_find_slots)

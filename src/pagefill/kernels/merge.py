@@ -9,6 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from pagefill.kernels.launcher import Launcher
+
 _TILE_ELEMENTS = 2048
 
 
@@ -17,9 +19,10 @@ def merge(outs: Sequence[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, l
     tokens, heads, size = out.shape
     padded = 1 << (size - 1).bit_length()
     tile = min(max(_TILE_ELEMENTS // padded, 1), 128)
-    _merge[(-(-tokens * heads // tile),)](
+    _launch(
+        -(-tokens * heads // tile),
         tuple(outs), tuple(part.stride()[:2] for part in outs), lses, *lses.stride(),
-        out, out.stride()[:2], lse, tokens, HEADS=heads, SIZE=size, PADDED=padded, TILE=tile,
+        out, out.stride()[:2], lse, tokens, heads, size, padded, tile,
     )  # fmt: skip
 
 
@@ -52,3 +55,6 @@ def _merge(
     place = out + token * out_strides[0] + head * out_strides[1] + channel
     tl.store(place, joined / tl.where(total == 0, 1.0, total), real & (channel < SIZE))
     tl.store(lse + line, peak + tl.log(total), real)
+
+
+_launch = Launcher(_merge)

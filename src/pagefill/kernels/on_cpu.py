@@ -1,7 +1,7 @@
 """Gather, write and merge in PyTorch operators. The Triton kernels of `on_gpu` mean the same."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -58,6 +58,13 @@ def key_spans(table: Table, cache: Cache) -> tuple[torch.Tensor, torch.Tensor, t
         lengths = (rooms - keys_an_entry + last).where(rooms != 0, 0)
     good &= (lengths >= 0) & (lengths <= rooms) & (lengths < FAR)
     return firsts, lengths.where(good, 0), good
+
+
+def row_copier(
+    cache: Cache, has_v: bool, slots: torch.Tensor, starts: torch.Tensor, dtype: torch.dtype
+) -> Callable[..., None]:
+    """`gather_rows` as a function of `(k, v, k_out, v_out)`, for many layers. The outputs have `dtype`."""
+    return lambda k, v, k_out, v_out: gather_rows(cache, k, v, slots, starts, k_out, v_out)
 
 
 def gather_rows(

@@ -10,6 +10,7 @@ import triton.language as tl
 from pagefill.cache import FP8, Cache, as_bits
 from pagefill.kernels.addressing import offsets, sides
 from pagefill.kernels.elements import format_of, saturated
+from pagefill.kernels.launcher import Launcher
 from pagefill.scales import SMALLEST_SCALE, Written
 
 _TILE_ELEMENTS = 2048
@@ -21,11 +22,11 @@ def write(cache: Cache, k: Written, v: Written | None, slots: torch.Tensor, comp
     tokens = slots.shape[0]
     k_side, k_steps, v_side, v_steps = sides(cache)
     tile = min(max(_TILE_ELEMENTS // max(k_side.padded, v_side.padded), 1), 128)
-    _write[(-(-tokens // tile) * cache.heads,)](
+    _launch(
+        -(-tokens // tile) * cache.heads,
         *_arguments(k), k_steps, *(_arguments(v) if v else (None,) * 5), v_steps,
         slots, slots.stride(0), tokens, cache.slots,
-        K=k_side, V=v_side, HEADS=cache.heads, TARGET=format_of(cache.dtype), COMPUTE=compute_scales,
-        TILE=tile,
+        k_side, v_side, cache.heads, format_of(cache.dtype), compute_scales, tile,
     )  # fmt: skip
 
 
@@ -54,6 +55,9 @@ def _write(
     _write_side(k, k_strides, k_cache, k_scale, k_scale_steps, k_steps, line, K, TARGET, COMPUTE)
     if v is not None:
         _write_side(v, v_strides, v_cache, v_scale, v_scale_steps, v_steps, line, V, TARGET, COMPUTE)
+
+
+_launch = Launcher(_write)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 
 import torch
 
+from pagefill.kernels.launcher import Launcher
 from pagefill.kernels.plan_format import RECORD_WORDS
 from pagefill.kernels.schedule.bits import pack_bits
 from pagefill.kernels.schedule.entries import check_entries
@@ -29,6 +30,13 @@ _WORDS = 64
 _CELLS = 1024
 _TILES = 128
 _RECORDS = 128
+
+_describe_requests = Launcher(describe_requests, num_warps=8)
+_describe_sights = Launcher(describe_sights)
+_pack_bits = Launcher(pack_bits)
+_check_entries = Launcher(check_entries)
+_draft_tiles = Launcher(draft_tiles)
+_write_queue = Launcher(write_queue, num_warps=8)
 
 
 class _Rows(NamedTuple):
@@ -80,7 +88,8 @@ def make_plan(
     lanes = 1 if run < 8 else 16 if run < 256 else 256
     chunk_keys = min(_CELLS // lanes * run * cell_keys, FAR)
     by_last_page = table.last_page_lens is not None
-    describe_requests[(1,)](
+    _describe_requests(
+        1,
         *(requests, count, tokens, _FORMS.index(table.form), rule),
         *column(table.cu_seqlens_q),
         *column(table.starts),
@@ -89,37 +98,41 @@ def make_plan(
         *rows,
         0 if data is None else data.shape[0],
         *(group, tile_rows, chunk_keys, *implied, _REQUESTS),
-        num_warps=8,
     )
 
     if data is not None:
-        describe_sights[(_blocks(tokens, _TOKENS),)](
+        _describe_sights(
+            _blocks(tokens, _TOKENS),
             *(*shared, count, tokens, layout.sights_at),
             *(rule, *column(data), data.stride(0), *window, _TOKENS),
         )
         if table.rule != "key_ranges" and tokens:
             sharers = _blocks(data.shape[0], tokens * _WORDS * 32, 32 * workers // tokens)
-            pack_bits[(tokens, sharers)](
-                *shared, layout.sights_at, layout.bits_at, rule, *column(data), *window, _WORDS
+            _pack_bits(
+                tokens,
+                *(*shared, layout.sights_at, layout.bits_at, rule, *column(data), *window, _WORDS),
+                depth=sharers,
             )
 
     if table.entries is not None:
         most_keys = rows.keys * (rows.height if table.form == "page_list" else count)
-        check_entries[(_blocks(most_keys + count * chunk_keys, chunk_keys, 8 * workers),)](
+        _check_entries(
+            _blocks(most_keys + count * chunk_keys, chunk_keys, 8 * workers),
             *(*shared, count, layout.sights_at, layout.bits_at),
             *(*column(table.entries), pages * page_size // entry_keys, run),
             *(cell_keys, entry_keys // cell_keys, chunk_keys, *implied),
             *(ruled, _CELLS // lanes, lanes),
         )
 
-    draft_tiles[(_blocks(layout.tiles, _TILES),)](
+    _draft_tiles(
+        _blocks(layout.tiles, _TILES),
         *(*shared, drafts, steps, count, layout.tiles, layout.sights_at),
         *(group, tile_rows, tile_keys, *implied, ruled, _TILES),
     )
-    write_queue[(_blocks(layout.tiles, _RECORDS, workers),)](
+    _write_queue(
+        _blocks(layout.tiles, _RECORDS, workers),
         *(plan, drafts, *torch.sort(steps, stable=True, descending=True)),
         *(layout.tiles, layout.parts, layout.merges_at, layout.sights_at, layout.bits_at),
         *(heads, workers, max(16, 1 << (workers - 1).bit_length()), _RECORDS),
-        num_warps=8,
     )
     return plan
