@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import struct
-import threading
 from typing import Any, NamedTuple
 
 import torch
+
+# CUlaunchConfig: the grid, the block, shared bytes, the stream, and no attributes.
+_CONFIG = struct.Struct("3I 3I I P 16x")
 
 
 class MapShape(NamedTuple):
@@ -22,33 +24,27 @@ class MapShape(NamedTuple):
 class Function:
     """A kernel that takes one struct, loaded on one device for the life of the process."""
 
-    def __init__(self, cubin: bytes, name: str, layout: struct.Struct, shared_bytes: int, device: int) -> None:
-        self._layout, self._shared_bytes, self._device = layout, shared_bytes, device
-        self._launch = _cuda().cuLaunchKernel
-        self._local = threading.local()
+    def __init__(
+        self, cubin: bytes, name: str, layout: struct.Struct, shared_bytes: int, device: int
+    ) -> None:
+        self._pack, self._shared_bytes, self._device = layout.pack, shared_bytes, device
+        # Of the driver's entry points, this has the fewest arguments to convert.
+        self._launch = _library().cuLaunchKernelEx
         _bind_context(device)
-        self._handle = _call("cuModuleGetFunction", _call("cuModuleLoadData", cubin), name.encode())
+        handle = _call("cuModuleGetFunction", _call("cuModuleLoadData", cubin), name.encode())
         limit = _cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", self._handle, limit, shared_bytes)
+        _call("cuFuncSetAttribute", handle, limit, shared_bytes)
+        self._handle = ctypes.c_void_p(int(handle))
 
     def launch(self, blocks: int, threads: int, *fields: object) -> None:
         """The function's device must be PyTorch's current one."""
-        try:
-            packed, _, parameters = self._local.buffers
-        except AttributeError:
-            packed, _, parameters = self._local.buffers = self._new_buffers()
-        self._layout.pack_into(packed, 0, *fields)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        shape = (blocks, 1, 1, threads, 1, 1, self._shared_bytes)
-        if self._launch(self._handle, *shape, stream, parameters, 0)[0]:
+        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, self._shared_bytes, stream)
+        parameters = ctypes.byref(ctypes.c_char_p(self._pack(*fields)))
+        if self._launch(config, self._handle, parameters, None):
             _bind_context(self._device)
-            _call("cuLaunchKernel", self._handle, *shape, stream, parameters, 0)
-
-    def _new_buffers(self) -> tuple[Any, Any, int]:
-        """The struct, the list of parameters that points to it, and that list's address."""
-        packed = ctypes.create_string_buffer(self._layout.size)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
-        return packed, pointers, ctypes.addressof(pointers)
+            if status := self._launch(config, self._handle, parameters, None):
+                raise RuntimeError(f"cuLaunchKernelEx failed with {_cuda().CUresult(status).name}")
 
 
 @functools.cache
@@ -101,3 +97,8 @@ def _cuda() -> Any:
     from cuda.bindings import driver
 
     return driver
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

@@ -18,10 +18,13 @@ from pagefill.table import Table
 
 _COUNTER_WORDS = 32
 _LOG2E = math.log2(math.e)
+_MOST_LAYERS = 1024
 
-# args.cuh's Args, padded to its alignment.
-ARGUMENTS = struct.Struct("128s 128s 3q 3q 5q 5q 3q 6q 4q 4q 4q 4q 5i 3f 24x")
-_NO_MAP = bytes(128)
+# args.cuh's Args, padded to its alignment. Fields that seldom change come packed: maps, pools, views, counts.
+ARGUMENTS = struct.Struct("256s 3q 3q 80s 3q 6q 128s 20s 3f 24x")
+_POOLS = struct.Struct("5q 5q")
+_VIEWS = struct.Struct("4q 4q 4q 4q")
+_COUNTS = struct.Struct("5i")
 _NO_NUMBERS = (0, 0, 0, 0)
 
 
@@ -54,7 +57,11 @@ class HopperKernel:
         self._k_strides = (*(stride * size for stride in cache.k_strides), k_shift)
         self._v_strides = (*(stride * size for stride in cache.v_strides), v_shift)
         masking = problem.masking
-        self._counts = (cache.heads, cache.pages, masking.left, masking.right, masking.sink_tokens)
+        self._counts = _COUNTS.pack(
+            cache.heads, cache.pages, masking.left, masking.right, masking.sink_tokens
+        )
+        self._q_size, self._out_size = problem.q_dtype.itemsize, problem.out_dtype.itemsize
+        self._layers: dict[tuple[int, int], tuple[bytes, bytes]] = {}
 
     @property
     def build(self) -> str:
@@ -74,35 +81,46 @@ class HopperKernel:
         if function is None:
             function = self._function = _load(self._build, self._problem.device.index)
 
-        k_at, v_at, scratch_at, boxes = k.data_ptr(), v.data_ptr(), scratch.data_ptr(), self._boxes
-        q_size, out_size = q.element_size(), out.element_size()
-        q_strides, out_strides = q.stride(), out.stride()
-        entries, entry_size = table.entries, 0
+        addresses = k.data_ptr(), v.data_ptr()
+        maps, pools = self._layers.get(addresses) or self._describe_layer(*addresses)
+        (q_token, q_head, _), (out_token, out_head, _) = q.stride(), out.stride()
+        q_size, out_size = self._q_size, self._out_size
+        entries, entries_at, entry_size, entry_stride = table.entries, 0, 0, 0
         if entries is not None:
-            entry_size = entries.element_size()
+            entries_at, entry_size = entries.data_ptr(), entries.itemsize
+            entry_stride = entries.stride()[-1] * entry_size
+        scratch_at = scratch.data_ptr()
         partial_lse_at = scratch_at + 4 * _COUNTER_WORDS
+        views = b""  # packed as zeros
+        if slopes is not None or not type(q_scale) is type(k_scale) is type(v_scale) is float:
+            views = _VIEWS.pack(*_numbers(slopes), *_numbers(q_scale), *_numbers(k_scale), *_numbers(v_scale))
         factor *= (q_scale if type(q_scale) is float else 1.0) * (k_scale if type(k_scale) is float else 1.0)
         function.launch(
-            self._workers,
-            self._threads,
-            driver.tensor_map(k_at, boxes.k) if boxes else _NO_MAP,
-            driver.tensor_map(v_at, boxes.v) if boxes else _NO_MAP,
-            *(q.data_ptr(), q_strides[0] * q_size, q_strides[1] * q_size),
-            *(out.data_ptr(), out_strides[0] * out_size, out_strides[1] * out_size),
-            *(k_at, *self._k_strides, v_at, *self._v_strides),
-            *((0, 0, 0) if entries is None else (entries.data_ptr(), entry_size, entries.stride(-1) * entry_size)),
-            *(plan.data_ptr(), scratch_at, partial_lse_at + 4 * self._partial_rows, partial_lse_at),
+            self._workers, self._threads,
+            maps,
+            q.data_ptr(), q_token * q_size, q_head * q_size,
+            out.data_ptr(), out_token * out_size, out_head * out_size,
+            pools,
+            entries_at, entry_size, entry_stride,
+            plan.data_ptr(), scratch_at, partial_lse_at + 4 * self._partial_rows, partial_lse_at,
             0 if lse is None else lse.data_ptr(),
             0 if sink_logits is None else sink_logits.data_ptr(),
-            *_numbers(slopes),
-            *_numbers(q_scale),
-            *_numbers(k_scale),
-            *_numbers(v_scale),
-            *self._counts,
+            views,
+            self._counts,
             factor / softcap if softcap else factor * _LOG2E,
             softcap * _LOG2E,
             v_scale if type(v_scale) is float else 1.0,
-        )
+        )  # fmt: skip
+
+    def _describe_layer(self, k_at: int, v_at: int) -> tuple[bytes, bytes]:
+        """The tensor maps and the pools of K and V at these addresses."""
+        boxes = self._boxes
+        maps = driver.tensor_map(k_at, boxes.k) + driver.tensor_map(v_at, boxes.v) if boxes else b""
+        layer = maps, _POOLS.pack(k_at, *self._k_strides, v_at, *self._v_strides)
+        if len(self._layers) >= _MOST_LAYERS:
+            self._layers.clear()
+        self._layers[k_at, v_at] = layer
+        return layer
 
 
 def _numbers(view: Scale | None) -> tuple[int, ...]:
