@@ -4,8 +4,11 @@ import os
 
 
 def _is_on(name: str) -> bool:
-    value = os.environ.get(name)
-    return value is not None and value.strip().lower() not in ("", "0", "false", "no", "off")
+    # `os.environ.get` raises twice inside itself for an unset name, which every warm call would pay for.
+    stored = getattr(os.environ, "_data", None)
+    if stored is not None and os.name == "posix" and name.encode() not in stored:
+        return False
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def checks_tables() -> bool:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from pagefill.api.indices import Indices, kernels_for
+from pagefill.api.indices import Indices, Route, kernels_for
 from pagefill.cache import FP8, VECTOR_BYTES, Cache, Strides
-from pagefill.problem import Operands, Problem
+from pagefill.problem import Problem
 from pagefill.scales import Scale, ScaleKind
 from pagefill.table import Table
 
@@ -54,17 +54,33 @@ def gathered_table(table: Table, indices: Indices) -> Table:
     )
 
 
-def gathered_operands(problem: Problem, sharing: Sharing, operands: Operands, indices: Indices) -> Operands:
-    """Copy one layer's keys, and any scales that go by page or token."""
-    cache, rows = problem.cache, scratch_rows(indices.slots.shape[0])
-    v_cache = None if sharing.latent else operands.v
-    k, v = copy_rows(cache, operands.k, v_cache, indices, gathered_dtype(problem), rows)
-    return operands._replace(
-        k=k,
-        v=k[..., : cache.value_size] if v is None else v,
-        k_scale=_gathered_scale(operands.k_scale, problem.k_scale, cache, indices, rows),
-        v_scale=_gathered_scale(operands.v_scale, problem.v_scale, cache, indices, rows),
-    )
+class Gatherer:
+    """Copies the keys of a batch's like layers.
+
+    Each copy has memory of its own. Kept on the batch, it would stay taken between layers, and for as long as
+    a server keeps the batch of a captured graph; and two threads could overwrite each other's.
+    """
+
+    def __init__(self, problem: Problem, sharing: Sharing, route: Route, indices: Indices) -> None:
+        self.route, self.indices = route, indices
+        self._problem, self._latent = problem, sharing.latent
+        self._rows, self._dtype = scratch_rows(indices.slots.shape[0]), gathered_dtype(problem)
+        kernels = kernels_for(problem.device)
+        self._copy = kernels.row_copier(problem.cache, not sharing.latent, *indices, self._dtype)
+
+    def __call__(
+        self, k: torch.Tensor, v: torch.Tensor, k_scale: Scale, v_scale: Scale
+    ) -> tuple[torch.Tensor, torch.Tensor, Scale, Scale]:
+        """One layer's K and V, and any scales that go by page or token, by gathered row."""
+        problem, rows, own_v = self._problem, self._rows, None if self._latent else v
+        cache = problem.cache
+        k_out, v_out = empty_rows(cache, k, own_v, rows, self._dtype)
+        self._copy(k, own_v, k_out, v_out)
+        if type(k_scale) is not float:
+            k_scale = _gathered_scale(k_scale, problem.k_scale, cache, self.indices, rows)
+        if type(v_scale) is not float:
+            v_scale = _gathered_scale(v_scale, problem.v_scale, cache, self.indices, rows)
+        return k_out, k_out[..., : cache.value_size] if v_out is None else v_out, k_scale, v_scale
 
 
 def copy_rows(

@@ -9,14 +9,15 @@ from pagefill import env
 from pagefill.api.call import checked, require_own_memory
 from pagefill.api.checks import check_batch
 from pagefill.api.choice import Choice, Setting, choose
-from pagefill.api.gathered import gathered_operands, gathered_table
-from pagefill.api.indices import Indices, Route, check_kept, kept_indices
+from pagefill.api.gathered import Gatherer, gathered_table
+from pagefill.api.indices import Indices, check_kept, kept_indices
 from pagefill.api.place import HOST, Place, is_capturing, made_current, place_of
 from pagefill.api.shared import device_table, kept
 from pagefill.backends.base import Kernel
 from pagefill.batch import Batch
 from pagefill.contents import check_table
 from pagefill.problem import Operands, Packing
+from pagefill.scales import Scale
 from pagefill.table import Table
 
 
@@ -27,7 +28,7 @@ class Launch(NamedTuple):
     table: Table
     plan: torch.Tensor
     scratch: torch.Tensor | None
-    gathering: tuple[Route, Indices] | None
+    gatherer: Gatherer | None
 
 
 def attend(
@@ -46,6 +47,9 @@ def attend(
         with made_current(q.device):
             return attend(q, k, v, batch, keywords, lse)
 
+    q_scale: Scale | None
+    k_scale: Scale | None
+    v_scale: Scale | None
     setting, (scale, softcap, q_scale, k_scale, v_scale), _ = call
     sink_logits, slopes, q_tensor, k_tensor, v_tensor, out, return_lse = keywords[5:12]
     problem = setting.problem
@@ -68,23 +72,23 @@ def attend(
         return out, lse
     if launch is None:
         launch = batch._derived[setting, tokens, place] = _prepare(batch, setting, tokens, place)
-    kernel, table, plan, scratch, gathering = launch
+    kernel, table, plan, scratch, gatherer = launch
 
     if sink_logits is not None:
         sink_logits = sink_logits.float().contiguous()
     if slopes is not None:
         slopes = slopes.float().expand(table.requests, heads)
-    operands = Operands(
-        q, k, v, out, lse, scale, softcap, sink_logits, slopes,
-        _spread(q_tensor, tokens, heads) if q_scale is None else q_scale,
-        _spread(k_tensor, cache.pages, cache.page_size, cache.heads) if k_scale is None else k_scale,
-        _spread(v_tensor, cache.pages, cache.page_size, cache.heads) if v_scale is None else v_scale,
-    )  # fmt: skip
-    if gathering is not None:
-        route, indices = gathering
+    if q_scale is None:
+        q_scale = _spread(q_tensor, tokens, heads)
+    if k_scale is None:
+        k_scale = _spread(k_tensor, cache.pages, cache.page_size, cache.heads)
+    if v_scale is None:
+        v_scale = _spread(v_tensor, cache.pages, cache.page_size, cache.heads)
+    if gatherer is not None:
         if env.checks_gather() and not is_capturing(place):
-            check_kept(batch, cache, route, indices, problem.device, place)
-        operands = gathered_operands(problem, setting.sharing, operands, indices)
+            check_kept(batch, cache, gatherer.route, gatherer.indices, problem.device, place)
+        k, v, k_scale, v_scale = gatherer(k, v, k_scale, v_scale)
+    operands = Operands(q, k, v, out, lse, scale, softcap, sink_logits, slopes, q_scale, k_scale, v_scale)
     kernel.run(operands, table, plan, scratch)
     return out, lse
 
@@ -112,7 +116,8 @@ def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launc
     scratch = kept(batch, ("scratch", kernel.scratch_key, place), kernel.scratch)
     if choice.route is None or indices is None:
         return Launch(kernel, table, plan, scratch, None)
-    return Launch(kernel, gathered_table(table, indices), plan, scratch, (choice.route, indices))
+    gatherer = Gatherer(setting.problem, setting.sharing, choice.route, indices)
+    return Launch(kernel, gathered_table(table, indices), plan, scratch, gatherer)
 
 
 def _spread(scale: torch.Tensor, *shape: int) -> torch.Tensor:
