@@ -147,11 +147,11 @@ def check_call(call, backend, path):
 
 
 def skip_unless_taken(case, backend):
-    """Only the CPU takes every dtype and head size."""
+    """The Hopper backend does not take every dtype and head size."""
     sizes = case.head_size, case.value_size or case.head_size
     plain_sizes = sizes in ((512, 512), (576, 512)) or all(size % 8 == 0 and size <= 256 for size in sizes)
     plain_dtypes = case.dtype in (BF16, FP16, E4M3) and case.cache_dtype != E4M3_UZ
-    if backend.name != "cpu" and not (plain_sizes and plain_dtypes):
+    if backend.name == "hopper" and not (plain_sizes and plain_dtypes):
         pytest.skip(f"the {backend.name} backend does not take these dtypes or head sizes")
 
 

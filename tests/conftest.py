@@ -8,12 +8,21 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from interpreted_tests import INTERPRETED, NEVER_INTERPRETED
 from pagefill import backends
 
 
 class Backend(NamedTuple):
     name: str
     device: torch.device
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--interpret",
+        metavar="CHIP",
+        help="without a GPU, interpret all the triton backend's tests, as built for CHIP",
+    )
 
 
 def pytest_configure(config):
@@ -26,14 +35,19 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        on_gpu_backend = (
-            "backend" in getattr(item, "fixturenames", ()) and parameters.get("backend") == "hopper"
-        )
-        if on_gpu_backend or "gpu" in getattr(item, "fixturenames", ()):
+        fixtures = getattr(item, "fixturenames", ())
+        name = item.callspec.params.get("backend") if "backend" in fixtures else "cpu"
+        interpreted = name == "triton" and not torch.cuda.is_available() and _is_interpreted(config, item)
+        if "gpu" in fixtures or (name != "cpu" and not interpreted):
             item.add_marker(pytest.mark.gpu)
+
+
+def _is_interpreted(config, item):
+    if config.getoption("interpret"):
+        return item.path.name not in NEVER_INTERPRETED
+    return item.nodeid.rpartition("/")[2] in INTERPRETED
 
 
 def pytest_runtest_setup(item):
@@ -46,10 +60,22 @@ def gpu():
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@pytest.fixture(params=["cpu", "hopper"])
+@pytest.fixture
+def interpreter(request):
+    pytest.importorskip("triton")
+    from triton_support import backend_on_cpu
+
+    with backend_on_cpu(request.config.getoption("interpret") or "sm_90"):
+        yield
+
+
+@pytest.fixture(params=["cpu", "hopper", "triton"])
 def backend(request):
     if request.param == "cpu":
         return Backend("cpu", torch.device("cpu"))
+    if request.param == "triton" and not torch.cuda.is_available():
+        request.getfixturevalue("interpreter")
+        return Backend("triton", torch.device("cpu"))
     if why := backends.status()[request.param]:
         pytest.skip(f"the {request.param} backend cannot run: {why}")
     return Backend(request.param, request.getfixturevalue("gpu"))

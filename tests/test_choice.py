@@ -28,13 +28,14 @@ def layer(call, batch, **keywords):
 def test_status_names_every_backend():
     status = backends.status()
     assert set(status) == {"hopper", "triton", "cpu"}
-    assert status["cpu"] is None and "not in this release" in status["triton"]
+    assert status["cpu"] is None
+    assert (status["triton"] is None) == torch.cuda.is_available()
 
 
 def test_explain_says_what_would_run_and_runs_nothing(backend, path):
     call = build(SMALL, backend.device)
     batch = call.batch()
-    said = pagefill.explain(call.q, call.k_cache, call.v_cache, batch, path=path)
+    said = pagefill.explain(call.q, call.k_cache, call.v_cache, batch, backend=backend.name, path=path)
     assert (said.backend, said.path) == (backend.name, path)
     assert said.gather_route == ("helper" if path == "gather" else None)
     assert all(part in str(said) for part in (said.backend, said.path, said.build, said.reason))

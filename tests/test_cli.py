@@ -115,7 +115,11 @@ def test_profile_adds_times(command):
         ("check -q 6 -k 4", "--headq"),
         ("check --input_dtype fp8 --quant_method none", "no case"),
         ("check --backend ck", "--backend"),
-        ("demo --backend triton", "cannot run here"),
+        pytest.param(
+            "demo --backend triton",
+            "cannot run here",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="it runs on any GPU"),
+        ),
         ("bench slowest", "'slowest'"),
         ("bench --json .", "--json"),
     ],

@@ -147,7 +147,7 @@ def test_a_graph_of_a_thousand_requests(backend, path):
     engine.check(replay())
 
 
-@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 def test_each_capture_of_one_batch_holds_its_own_planning(backend, path):
     engine = Engine(backend, path)
     batch = engine.batch()
@@ -157,7 +157,7 @@ def test_each_capture_of_one_batch_holds_its_own_planning(backend, path):
         engine.check(replay())
 
 
-@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 def test_a_capture_refuses_host_tables(backend):
     engine = Engine(backend, "direct")
     batch = engine.batch([tensor.cpu() for tensor in engine.table])
@@ -203,7 +203,7 @@ def test_the_next_batch_is_planned_while_one_runs(backend, path):
         engine.check(own)
 
 
-@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 def test_the_direct_path_allocates_nothing_that_grows_with_the_prefix(backend):
     engine = Engine(backend, "direct")
 
@@ -220,7 +220,7 @@ def test_the_direct_path_allocates_nothing_that_grows_with_the_prefix(backend):
     assert peak(2**18) <= peak(4096)
 
 
-@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 def test_keys_past_the_bound_are_never_dropped(backend):
     engine = Engine(backend, "direct", requests=2)
     cu_q, _, lens = engine.table

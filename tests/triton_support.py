@@ -8,6 +8,7 @@ import contextlib
 import functools
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -78,3 +79,70 @@ def compiled(target=SM_90):
 
     with mock.patch.object(JITFunction, "run", run):
         yield built
+
+
+@contextlib.contextmanager
+def backend_on_cpu(chip="sm_90", multiprocessors=4):
+    """`backend="triton"` takes CPU tensors, and interprets the kernels that it would build for `chip`."""
+    from pagefill import backends
+    from pagefill.api import call, choice
+    from pagefill.backends.triton import chips, compiler
+
+    def forget():
+        call._calls.clear()
+        choice.setting_for.cache_clear()
+
+    def unavailable(name, device, real=backends._unavailable):
+        return None if name == "triton" else real(name, device)
+
+    def inline_asm(self, text, constraints, values, *_):
+        assert text.startswith("tanh.approx")
+        result = interpreter.TensorHandle(np.tanh(values[0].data), tl.float32)
+        return mock.Mock(get_result=lambda _: result)
+
+    forget()
+    with (
+        interpreted(),
+        np.errstate(all="ignore"),
+        mock.patch.object(backends, "_unavailable", unavailable),
+        mock.patch.object(chips, "of_device", lambda _: (chips.named(chip), multiprocessors)),
+        mock.patch.object(
+            compiler, "load", lambda *_: compiler.Binaries(compiler.attend, compiler.merge_parts)
+        ),
+        mock.patch.multiple(
+            interpreter.InterpreterBuilder,
+            create_dot=_dot,
+            create_inline_asm=inline_asm,
+            **dict.fromkeys(("create_fp_to_fp", "create_fp_ext", "create_fp_trunc"), _convert),
+        ),
+    ):
+        try:
+            yield
+        finally:
+            forget()
+
+
+# The interpreter holds bf16 and FP8 as bits. It multiplies bf16 as integers, and rounds both wrongly.
+_DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+}
+
+
+def _numbers(handle):
+    return torch.from_numpy(handle.data.copy()).view(_DTYPES[handle.dtype.scalar.name])
+
+
+def _convert(builder, source, target, rounding=None):
+    result = _numbers(source).float().to(_DTYPES[target.scalar.name])
+    bits = result.contiguous().view(torch.uint8).numpy()
+    return interpreter.TensorHandle(bits.view(interpreter._get_np_dtype(target)), target.scalar)
+
+
+def _dot(builder, a, b, addend, *_):
+    product = _numbers(a).double() @ _numbers(b).double()
+    return interpreter.TensorHandle(product.float().numpy() + addend.data, tl.float32)

@@ -1,6 +1,8 @@
 """The switches that environment variables set. Each is read when it is asked for, never at import."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 
 def _is_on(name: str) -> bool:
@@ -19,3 +21,19 @@ def checks_tables() -> bool:
 def checks_gather() -> bool:
     """Whether to compare kept gather indices with fresh ones at every use."""
     return _is_on("PAGEFILL_CHECK_GATHER") or _is_on("SGLANG_GFX_ASM_CTX_GATHER_CHECK")
+
+
+def forbids_jit() -> bool:
+    """Whether an attention kernel that is not in the disk cache is an error, rather than built."""
+    return _is_on("PAGEFILL_NO_JIT")
+
+
+@contextlib.contextmanager
+def jit_allowed() -> Iterator[None]:
+    """For `pagefill warm`, which must work in the environment of the server that asked for it."""
+    value = os.environ.pop("PAGEFILL_NO_JIT", None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ["PAGEFILL_NO_JIT"] = value

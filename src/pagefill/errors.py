@@ -11,6 +11,10 @@ class PagefillError(ValueError):
     """A refusal. It names the argument, what came and what is accepted, and nothing has been written."""
 
 
+class MissingBuild(PagefillError):
+    """PAGEFILL_NO_JIT forbids a build that is needed. `attention` adds which, and how to make it."""
+
+
 def refusal(name: str, found: object, accepted: str) -> PagefillError:
     """The error for an argument, as in `refusal("q", "of rank 2", "[tokens, heads, head size]")`."""
     return PagefillError(f"{name} is {found}; expected {accepted}")

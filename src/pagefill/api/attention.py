@@ -102,7 +102,7 @@ def attention(
         out: `[T, Hq, Dv]` to write to. It has q's dtype; for FP8 q, bf16 (the default), fp16 or fp32.
         return_lse: Also return the natural log of each softmax's denominator, fp32 `[T, Hq]`.
         invariant: Make a row's bits depend on its own query and keys alone.
-        backend: "auto", "hopper" or "cpu". A forced one runs or is refused.
+        backend: "auto", "hopper", "triton" or "cpu". A forced one runs or is refused.
         path: "auto", "direct" (read pages in place) or "gather" (copy them end to end first).
 
     Returns:

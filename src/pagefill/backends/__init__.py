@@ -1,6 +1,8 @@
 """The backends, and the choice between them. None is imported until it is asked about."""
 
+import functools
 import importlib
+import logging
 from typing import cast
 
 import torch
@@ -30,7 +32,10 @@ def choose(name: str, device: torch.device) -> tuple[str, str]:
     refusals = []
     for candidate in NAMES:
         if (why := _unavailable(candidate, device)) is None:
-            return candidate, f"{candidate} is the preferred backend for {device}"
+            if candidate == "triton" and _is_hopper(device):
+                _warn_once(refusals[0])
+            passed_over = f" ({refusals[0]})" if candidate == "triton" else ""
+            return candidate, f"{candidate} is the preferred backend for {device}{passed_over}"
         refusals.append(f"{candidate}: {why}")
     raise PagefillError(f"q is on {device}, where no backend runs ({'; '.join(refusals)})")
 
@@ -39,13 +44,22 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 
 
+def _is_hopper(device: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@functools.cache
+def _warn_once(why: str) -> None:
+    logging.getLogger("pagefill").warning("pagefill is using its slower Triton backend on this GPU (%s)", why)
+
+
 def _unavailable(name: str, device: torch.device | None) -> str | None:
-    if name == "triton":
-        return "it is not in this release"
     if device is None:
         return "PyTorch sees no GPU"
     if device.type != _DEVICE_TYPE[name]:
         return f"it takes {_DEVICE_TYPE[name]} tensors"
+    if name == "hopper" and torch.version.hip:  # so that ROCm imports nothing of NVIDIA's
+        return "it needs an H100 or H200, and a CUDA build of torch"
     try:
         backend = load(name)
     except ImportError as error:

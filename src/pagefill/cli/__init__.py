@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pagefill.cli import bench, check, demo, info
+from pagefill.cli import bench, check, demo, info, warm
 from pagefill.errors import PagefillError
 
-_COMMANDS = {"demo": demo, "check": check, "bench": bench, "info": info}
+_COMMANDS = {"demo": demo, "check": check, "bench": bench, "warm": warm, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -18,6 +18,8 @@ from pathlib import Path
 
 import filelock
 
+from pagefill import env
+from pagefill.errors import MissingBuild
 from pagefill.jit import nvrtc
 from pagefill.jit.nvrtc import Binary, Program
 
@@ -46,6 +48,8 @@ def build(program: Program) -> Binary:
     path, key = _locate(program)
     if binary := _read(path, key):
         return binary
+    if env.forbids_jit():
+        raise MissingBuild
     with contextlib.ExitStack() as held:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

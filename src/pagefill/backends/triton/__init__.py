@@ -1,0 +1,33 @@
+"""The backend for every GPU that Triton supports: AMD's, and NVIDIA's from sm_80 on."""
+
+import torch
+
+from pagefill.backends.triton import chips
+from pagefill.backends.triton.launch import TritonKernel
+from pagefill.errors import refusal
+from pagefill.problem import Problem
+
+_MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
+
+
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return "it needs a GPU"
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        return (
+            f"it needs compute capability 8.0 or more, and {device} is {torch.cuda.get_device_name(device)}"
+        )
+    return None
+
+
+def kernel_for(problem: Problem, source: Problem) -> TritonKernel:
+    require_supported(problem)
+    return TritonKernel(problem, source, *chips.of_device(problem.device))
+
+
+def require_supported(problem: Problem) -> None:
+    cache = problem.cache
+    sizes = ("k_cache", cache.head_size, _MAX_HEAD_SIZE), ("v_cache", cache.value_size, _MAX_VALUE_SIZE)
+    for name, size, most in sizes:
+        if size > most:
+            raise refusal(name, f"of head size {size}", f"at most {most} on the triton backend")

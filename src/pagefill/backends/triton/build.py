@@ -1,0 +1,162 @@
+"""A build: everything that shapes the kernels' code, and nothing that varies by batch."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from pagefill.backends.triton.chips import Chip
+from pagefill.backends.triton.tiling import Tiling
+from pagefill.cache import VECTOR_BYTES
+from pagefill.kernels.elements import Format, format_of
+from pagefill.problem import Problem
+from pagefill.scales import ScaleKind
+from pagefill.table import Form, Rule
+
+_TYPES = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e4m3fnuz: tl.float8e4b8,
+}
+
+
+class Build(NamedTuple):
+    """The kernels see it as the constant `B`."""
+
+    q_type: tl.dtype
+    """As loaded: int8 for a format of FP8 that the chip does not know."""
+    kv_type: tl.dtype
+    out_type: tl.dtype
+    dot_type: tl.dtype
+    """Of both products' operands."""
+    kv_format: Format
+    wide_format: Format
+    """What int8 is widened to."""
+
+    head_size: int
+    main_width: int
+    rest_width: int
+    """Q K^T is taken in two parts, each a power of two wide, so that 192 does not cost 256. This may be 0."""
+    value_size: int
+    value_width: int
+    slices: int
+    """The programs that share a row tile, each with `value_width` columns of V."""
+    group: int
+
+    form: Form
+    vectorized: bool
+    page_size: int
+    grain: int
+    """Aligned runs of this many keys lie one row apart, and so share a look-up. It divides `tile_keys`."""
+    vector: int
+    """The cache's elements in 16 bytes."""
+    index_type: tl.dtype
+    """Holds a page's stride, and any offset inside a page or a run."""
+    alignment: int
+    out_alignment: int
+
+    rule: Rule
+    causal: bool
+    windowed: bool
+    capped: bool
+    alibi: bool
+    sink_logits: bool
+    q_scale: ScaleKind
+    k_scale: ScaleKind
+    v_scale: ScaleKind
+    scales_late: bool
+    """Whether the scores' factor is one positive number that the exponential's multiply-add can apply."""
+    fast_tanh: bool
+    narrow_sums: bool
+    """Whether the matrix units add with fewer bits than fp32, as NVIDIA's do for FP8."""
+    invariant: bool
+
+    tile_rows: int
+    tile_keys: int
+    edge_stages: int
+
+
+def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
+    cache, q_dtype = problem.cache, problem.q_dtype
+    dot_dtype = q_dtype if q_dtype.itemsize > 1 or q_dtype == chip.fp8 else torch.float16
+    least = 32 if dot_dtype.itemsize == 1 else 16
+    main_width, rest_width = _widths(cache.head_size, least)
+    nvidia = chip.family != "amd"
+    narrow_sums = nvidia and dot_dtype.itemsize == 1
+    # Where a tile's P V is made beside the output, the two must share the registers.
+    apart = narrow_sums or (problem.v_scale == "token" and dot_dtype in (torch.float16, chip.fp8))
+    value_width = min(max(_power_of_two(cache.value_size), least), 128 if apart else 256)
+    numbers = problem.q_scale == "number" and problem.k_scale != "head"
+
+    def loaded(dtype: torch.dtype) -> tl.dtype:
+        return _TYPES[dtype] if dtype.itemsize > 1 or dtype == chip.fp8 else tl.int8
+
+    return Build(
+        q_type=loaded(q_dtype),
+        kv_type=loaded(cache.dtype),
+        out_type=_TYPES[problem.out_dtype],
+        dot_type=_TYPES[dot_dtype],
+        kv_format=format_of(cache.dtype),
+        wide_format=format_of(torch.bfloat16 if dot_dtype == torch.bfloat16 else torch.float16),
+        head_size=cache.head_size,
+        main_width=main_width,
+        rest_width=rest_width,
+        value_size=cache.value_size,
+        value_width=value_width,
+        slices=-(-cache.value_size // value_width),
+        group=problem.group,
+        form=problem.form,
+        vectorized=cache.layout == "vectorized",
+        page_size=cache.page_size,
+        grain=math.gcd(_adjacent_keys(problem), tiling.tile_keys),
+        vector=VECTOR_BYTES // cache.dtype.itemsize,
+        index_type=tl.int64 if _reach(problem, tiling) >= 2**31 else tl.uint32,
+        alignment=problem.alignment,
+        out_alignment=problem.out_alignment,
+        rule=problem.rule,
+        causal=problem.masking.causal,
+        windowed=problem.masking.windowed,
+        capped=problem.capped,
+        alibi=problem.alibi,
+        sink_logits=problem.sink_logits,
+        q_scale=problem.q_scale,
+        k_scale=problem.k_scale,
+        v_scale=problem.v_scale,
+        scales_late=not problem.alibi and (problem.capped or (numbers and problem.positive)),
+        fast_tanh=problem.capped and nvidia and q_dtype != torch.float32,
+        narrow_sums=narrow_sums,
+        invariant=problem.invariant,
+        tile_rows=tiling.tile_rows,
+        tile_keys=tiling.tile_keys,
+        edge_stages=tiling.edge_stages,
+    )
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _widths(head_size: int, least: int) -> tuple[int, int]:
+    whole = max(_power_of_two(head_size), least)
+    half = whole // 2
+    rest = max(_power_of_two(head_size - half), least)
+    return (half, rest) if half >= 64 and rest < half else (whole, 0)
+
+
+def _adjacent_keys(problem: Problem) -> int:
+    """Aligned runs of this many keys lie one row apart; 0 if all of a request's do."""
+    page_size = problem.cache.page_size
+    if problem.form == "token_table":
+        return problem.run if page_size == 1 else math.gcd(problem.run, page_size)
+    return 0 if problem.form == "varlen" else page_size
+
+
+def _reach(problem: Problem, tiling: Tiling) -> int:
+    cache = problem.cache
+    pages = tiling.tile_keys if cache.page_size == 1 else 1
+    return max(
+        max(each.page * pages, each.row * cache.page_size) for each in (cache.k_strides, cache.v_strides)
+    )

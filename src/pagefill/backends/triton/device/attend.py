@@ -1,0 +1,111 @@
+"""The attention kernel. A program takes one item of the plan, and one slice of V's columns."""
+
+import math
+
+import triton.language as tl
+
+from pagefill.backends.triton.device.args import Args, pointer
+from pagefill.backends.triton.device.keys import locate, look_up
+from pagefill.backends.triton.device.rows import Item, Packed, open_item, partial_row, store_result, unpack
+from pagefill.backends.triton.device.scores import Queries, open_queries, score
+from pagefill.backends.triton.device.sight import look
+from pagefill.backends.triton.device.softmax import Softmax, absorb, close_softmax, open_softmax
+from pagefill.kernels.schedule.language import clip, inline, kernel
+from pagefill.kernels.schedule.words import HEADER, RECORD
+
+
+@kernel
+def attend(a: Args, B: tl.constexpr) -> None:
+    plan = pointer(a.plan, tl.int32, 16)
+    number = tl.program_id(0) // B.slices
+    if number // a.heads >= tl.load(plan + HEADER.RECORDS):
+        return
+    record = plan + HEADER.WORDS + number // a.heads * RECORD.WORDS
+    item = open_item(record, number % a.heads)
+    row = tl.arange(0, B.tile_rows)
+    rows = unpack(tl.load(record + RECORD.FIRST_ROW) + row, item.q_start, item.q_len, item.head, B)
+    column = tl.arange(0, B.value_width)
+    if B.slices > 1:
+        column += tl.program_id(0) % B.slices * B.value_width
+
+    part = tl.load(record + RECORD.PART)
+    state = walk(a, item, rows, column, B)
+    out, lse = close_softmax(a, item, rows, state, B)
+    if B.invariant or part < 0:
+        store_result(a, rows, column, out, lse, B)
+    else:
+        index = partial_row(a, part, item.head, row, B)
+        target = pointer(a.partial_out, tl.float32, 16) + index[:, None] * B.value_size + column[None, :]
+        tl.store(target, out, rows.real[:, None] & (column < B.value_size)[None, :])
+        tl.store(pointer(a.partial_lse, tl.float32, 16) + index, lse, rows.real)
+
+
+@inline
+def walk(a: Args, item: Item, rows: Packed, column: tl.tensor, B: tl.constexpr) -> Softmax:
+    """All the item's tiles, in key order: some that need a mask, the solid ones, and more that need one."""
+    q, state = open_queries(a, item, rows, B), open_softmax(B)
+    first = tl.load(item.record + RECORD.FIRST_STEP)
+    stop = first + tl.load(item.record + RECORD.STEPS)
+    solid_start, solid_stop = (
+        tl.load(item.record + RECORD.SOLID_START),
+        tl.load(item.record + RECORD.SOLID_STOP),
+    )
+    if B.windowed or B.rule != "none":
+        sink_steps, gap = tl.load(item.record + RECORD.SINK_STEPS), tl.load(item.record + RECORD.GAP)
+        shift = tl.where(solid_start < sink_steps, 0, gap)  # solid tiles never straddle a gap
+        low = clip(solid_start - shift, first, stop)
+        high = clip(solid_stop - shift, low, stop)
+        for late in tl.range(2, num_stages=1):  # a loop, so that the code is there only once
+            state = solid_tiles(
+                a, item, q, state, low + shift, tl.where(late == 1, high, low) + shift, column, B
+            )
+            start, end = tl.where(late == 1, high, first), tl.where(late == 1, stop, low)
+            state = masked_steps(a, item, rows, q, state, start, end, sink_steps, gap, column, B)
+    else:
+        high = clip(solid_stop, first, stop)
+        state = solid_tiles(a, item, q, state, first, high, column, B)
+        state = masked_steps(a, item, rows, q, state, high, stop, 0, 0, column, B)
+    return state
+
+
+@inline
+def solid_tiles(
+    a: Args,
+    item: Item,
+    q: Queries,
+    state: Softmax,
+    start: tl.tensor,
+    stop: tl.tensor,
+    column: tl.tensor,
+    B: tl.constexpr,
+) -> Softmax:
+    # The table is read a tile ahead. That hides its latency, and leaves all the pipeline's stages to K and V.
+    entry = look_up(a, item, start, start < stop, B.grain, B)
+    for tile in range(start, stop):
+        places = locate(a, tile, entry, B.grain, B)
+        entry = look_up(a, item, tile + 1, tile + 1 < stop, B.grain, B)
+        state = absorb(a, item, state, score(a, item, q, tile, places, None, B), places, None, column, B)
+    return state
+
+
+@inline
+def masked_steps(
+    a: Args,
+    item: Item,
+    rows: Packed,
+    q: Queries,
+    state: Softmax,
+    start: tl.tensor,
+    stop: tl.tensor,
+    sink_steps: tl.tensor,
+    gap: tl.tensor,
+    column: tl.tensor,
+    B: tl.constexpr,
+) -> Softmax:
+    for step in tl.range(start, stop, num_stages=B.edge_stages, disable_licm=True):
+        tile = step + tl.where(step < sink_steps, 0, gap)
+        sees, seen = look(a, item, rows, tile, B)
+        places = locate(a, tile, look_up(a, item, tile, seen, 1, B), 1, B)
+        s = tl.where(sees, score(a, item, q, tile, places, seen, B), -math.inf)
+        state = absorb(a, item, state, s, places, seen, column, B)
+    return state

@@ -1,0 +1,182 @@
+"""Finds a tile's keys in the cache and loads them.
+
+The planner has checked only the entries that are seen, and any other memory may hold NaN. So where a tile is
+not solid, `seen` says which of its keys some row sees, and the rest are zeros. For a solid tile it is None.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from pagefill.backends.triton.device.args import Args, Numbers, Pool, number_at, pointer, stride
+from pagefill.backends.triton.device.rows import Item, operand
+from pagefill.kernels.schedule.language import inline
+
+
+class Places(NamedTuple):
+    """A key lies `within` rows after its run's first, which is at `row` of `page`."""
+
+    page: tl.tensor
+    row: tl.tensor
+    within: tl.tensor
+
+
+@inline
+def run_starts(tile: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> tl.tensor:
+    """The first key of each key's run; a scalar if the tile is one run."""
+    key = tl.cast(tile * B.tile_keys, tl.uint32)
+    if B.tile_keys > GRAIN:
+        key += (tl.arange(0, B.tile_keys) // GRAIN * GRAIN).to(tl.uint32)
+    return key
+
+
+@inline
+def look_up(
+    a: Args, item: Item, tile: tl.tensor, wanted: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr
+) -> tl.tensor:
+    """The table's entry for each run."""
+    key = run_starts(tile, GRAIN, B)
+    if B.form == "varlen":
+        entry = item.base.to(tl.uint32) + key
+    else:
+        index = key if B.form == "token_table" else key // B.page_size
+        start = pointer(a.entries.at, tl.int8, 4) + item.base * a.entries.size
+        source = start + index.to(tl.int64) * a.entries.step.to(tl.int64)
+        entry = tl.load(source.to(tl.pointer_type(tl.uint32)), wanted, other=0)
+    return entry
+
+
+@inline
+def locate(a: Args, tile: tl.tensor, entry: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> Places:
+    if B.form == "token_table" or B.form == "varlen":
+        page, row = entry // B.page_size, entry % B.page_size
+    else:
+        page, row = entry, run_starts(tile, GRAIN, B) % B.page_size
+    # In bounds even if the table has changed since it was planned.
+    page = tl.minimum(page, (a.pages - (GRAIN if B.page_size == 1 else 1)).to(tl.uint32))
+    return Places(page.to(tl.int32), row.to(tl.int32), tl.arange(0, B.tile_keys) % GRAIN)
+
+
+@inline
+def head_pointer(pool: Pool, item: Item, B: tl.constexpr) -> tl.tensor:
+    return pointer(pool.at, B.kv_type, B.alignment) + stride(
+        item.head.to(tl.int64) * pool.head, B.kv_type, B.alignment
+    )
+
+
+@inline
+def page_offset(pool: Pool, page: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """The one product that needs 64 bits. With unsigned factors it is one instruction."""
+    step = stride(pool.page.to(B.index_type), B.kv_type, B.alignment)
+    return page.to(tl.uint32).to(tl.int64) * step.to(tl.int64)
+
+
+@inline
+def pointers(
+    pool: Pool,
+    item: Item,
+    page: tl.tensor,
+    row: tl.tensor,
+    within: tl.tensor,
+    across: tl.tensor,
+    B: tl.constexpr,
+) -> tl.tensor:
+    """`[keys, channels]`, from offsets in a page. What all tiles share comes first, to leave the loop."""
+    shared = head_pointer(pool, item, B) + (within.to(tl.int64)[:, None] + across[None, :])
+    own = page_offset(pool, page, B) + row.to(tl.int64)
+    return shared + (own[:, None] if len(own.shape) == 1 else own)
+
+
+@inline
+def linear_pointers(pool: Pool, item: Item, places: Places, channel: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    step = stride((pool.page if B.page_size == 1 else pool.row).to(B.index_type), B.kv_type, B.alignment)
+    return pointers(pool, item, places.page, places.row * step, places.within * step, channel, B)
+
+
+@inline
+def load_tile(source: tl.tensor, inside: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    wanted = inside[None, :]
+    if seen is not None:
+        wanted &= seen[:, None]
+    return tl.load(source, wanted, other=0.0)
+
+
+@inline
+def load_keys(
+    a: Args,
+    item: Item,
+    places: Places,
+    seen: tl.tensor,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    B: tl.constexpr,
+) -> tl.tensor:
+    """`[keys, WIDTH]`, from channel `FIRST` on."""
+    X: tl.constexpr = B.vector
+    channel = FIRST + tl.arange(0, WIDTH)
+    if B.vectorized:
+        across = (channel // X).to(tl.int64) * (B.page_size * X) + channel % X
+        source = pointers(
+            a.k, item, places.page, places.row.to(B.index_type) * X, places.within * X, across, B
+        )
+    else:
+        source = linear_pointers(a.k, item, places, channel, B)
+    return operand(load_tile(source, channel < B.head_size, seen), B)
+
+
+@inline
+def load_values(
+    a: Args, item: Item, places: Places, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
+) -> tl.tensor:
+    """`[keys, columns]`"""
+    X: tl.constexpr = B.vector
+    inside = column < B.value_size
+    if not B.vectorized:
+        values = operand(load_tile(linear_pointers(a.v, item, places, column, B), inside, seen), B)
+    elif B.grain % X == 0 and seen is not None:
+        values = load_whole_vectors(a, item, places, seen, column, B)
+    else:
+        if B.grain % X == 0:  # spelled so that the compiler sees the keys of a vector to be adjacent
+            key = tl.arange(0, B.tile_keys)
+            row, within = places.row, key // X % (B.grain // X) * (X * B.value_size) + key % X
+        else:
+            row, within = (places.row + places.within) // X * X, (places.row + places.within) % X
+        row = row.to(B.index_type) * B.value_size
+        values = operand(
+            load_tile(pointers(a.v, item, places.page, row, within, column * X, B), inside, seen), B
+        )
+    return values
+
+
+@inline
+def load_whole_vectors(
+    a: Args, item: Item, places: Places, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
+) -> tl.tensor:
+    """A mask by key would break up the loads, so a vector of V comes whole if any of its keys is seen."""
+    X: tl.constexpr = B.vector
+    slot = tl.where(seen, places.page * B.page_size + places.row, -1)
+    slot = tl.max(slot.reshape(B.tile_keys // X, X), 1)
+    row = (slot % B.page_size // X).to(B.index_type)
+    starts = (
+        head_pointer(a.v, item, B)
+        + page_offset(a.v, slot // B.page_size, B)
+        + (row * (B.value_size * X)).to(tl.int64)
+    )
+    source = starts[:, None, None] + (column[:, None] * X + tl.arange(0, X)[None, :])[None, :, :]
+    vectors = tl.load(source, (slot >= 0)[:, None, None] & (column < B.value_size)[None, :, None], other=0.0)
+    values = vectors.permute(0, 2, 1).reshape(B.tile_keys, B.value_width)
+    BITS: tl.constexpr = tl.int8 if X == 16 else tl.int16 if X == 8 else tl.int32
+    bits = values.to(BITS, bitcast=True)
+    return operand(tl.where(seen[:, None], bits, tl.zeros_like(bits)).to(B.kv_type, bitcast=True), B)
+
+
+@inline
+def load_scales(scales: Numbers, item: Item, places: Places, seen: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """`[keys]`, for scales by page or token."""
+    if B.page_size == 1:
+        source = number_at(scales, 0, item.head) + (places.page + places.within).to(tl.int64) * scales.outer
+    else:
+        source = (
+            number_at(scales, places.row + places.within, item.head) + places.page.to(tl.int64) * scales.outer
+        )
+    return tl.load(source) if seen is None else tl.load(source, seen, other=0.0)
