@@ -6,6 +6,7 @@ import torch
 
 import pagefill
 from pagefill.cache import FP8, Cache, describe_cache
+from pagefill.compat._shared import refuse_dropout, window_of
 from pagefill.errors import PagefillError, refusal, require_flag, require_number, require_tensor, shown
 
 __all__ = ["mha_batch_prefill_func"]
@@ -49,8 +50,7 @@ def mha_batch_prefill_func(
     Results always repeat, whatever `deterministic` says, and lengths are taken from the table on the device,
     so nothing waits for it. `backend` is pagefill's own addition.
     """
-    if require_number("dropout_p", dropout_p) != 0:
-        raise refusal("dropout_p", dropout_p, "0, since pagefill is for inference")
+    refuse_dropout(dropout_p)
     require_flag("return_attn_probs", return_attn_probs)
     if require_tensor("q", q).dim() == 3 and q.stride(-1) != 1:
         q = q.contiguous()
@@ -84,7 +84,7 @@ def mha_batch_prefill_func(
         batch,
         causal=causal,
         scale=softmax_scale,
-        window=_window(window_size, max_seqlen_k),
+        window=window_of(window_size, max_seqlen_k),
         sink_tokens=sink_size,
         softcap=require_number("logits_soft_cap", logits_soft_cap) or None,
         sink_logits=sink_ptr,
@@ -110,14 +110,3 @@ def _page_scales(kv_block_descale: torch.Tensor, cache: Cache) -> tuple[torch.Te
             "kv_block_descale", shown(scales), f"float32 of shape [{cache.pages}, {cache.heads}, 2]"
         )
     return scales[:, None, :, 0], scales[:, None, :, 1]
-
-
-def _window(window_size: Sequence[int], max_seqlen_k: int | torch.Tensor) -> tuple[int, int]:
-    if not isinstance(window_size, Sequence) or len(window_size) != 2:
-        raise refusal("window_size", shown(window_size), "(left, right), each a count of keys or -1")
-    left, right = window_size
-    # AITER lifts a bound that reaches max_seqlen_k. That shows only on the right, and only for queries that
-    # sit before the first key. The left one stays, so that a layer needs one build whatever the lengths.
-    if isinstance(max_seqlen_k, int) and isinstance(right, int) and right >= max_seqlen_k:
-        right = -1
-    return left, right

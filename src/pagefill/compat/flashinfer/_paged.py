@@ -1,0 +1,176 @@
+"""FlashInfer's wrapper for prefill over a paged cache."""
+
+import functools
+
+import torch
+
+import pagefill
+from pagefill.compat._shared import refuse_given
+from pagefill.compat.flashinfer._functions import PagedCache, get_seq_lens, split_cache
+from pagefill.compat.flashinfer._wrapper import Dtype, Result, Wrapper, flat_mask, setup_of
+from pagefill.errors import require_integer, require_tensor
+from pagefill.scales import Scale
+from pagefill.table import as_integers
+
+
+class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
+    """`plan` once a batch, then `run` for each layer. The workspace only names the device."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: torch.Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        qo_indptr_buf: torch.Tensor | None = None,
+        paged_kv_indptr_buf: torch.Tensor | None = None,
+        paged_kv_indices_buf: torch.Tensor | None = None,
+        paged_kv_last_page_len_buf: torch.Tensor | None = None,
+        custom_mask_buf: torch.Tensor | None = None,
+        mask_indptr_buf: torch.Tensor | None = None,
+        backend: str = "auto",
+        jit_args: object = None,
+        jit_kwargs: object = None,
+        variant_owns_mask: bool = False,
+        max_total_num_rows: int | None = None,
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
+        refuse_given(jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
+        buffers = {
+            "qo_indptr": qo_indptr_buf,
+            "paged_kv_indptr": paged_kv_indptr_buf,
+            "paged_kv_indices": paged_kv_indices_buf,
+            "paged_kv_last_page_len": paged_kv_last_page_len_buf,
+        }
+        super().__init__(
+            float_workspace_buffer,
+            kv_layout,
+            buffers if use_cuda_graph else None,
+            custom_mask_buf,
+            batch_invariant,
+        )
+
+    def plan(
+        self,
+        qo_indptr: torch.Tensor,
+        paged_kv_indptr: torch.Tensor,
+        paged_kv_indices: torch.Tensor,
+        paged_kv_last_page_len: torch.Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim_qk: int,
+        page_size: int,
+        head_dim_vo: int | None = None,
+        custom_mask: torch.Tensor | None = None,
+        packed_custom_mask: torch.Tensor | None = None,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        sm_scale: float | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        q_data_type: Dtype = "float16",
+        kv_data_type: Dtype | None = None,
+        o_data_type: Dtype | None = None,
+        non_blocking: bool = True,
+        prefix_len_ptr: torch.Tensor | None = None,
+        token_pos_in_items_ptr: torch.Tensor | None = None,
+        token_pos_in_items_len: int = 0,
+        max_item_len_ptr: torch.Tensor | None = None,
+        seq_lens: torch.Tensor | None = None,
+        seq_lens_q: torch.Tensor | None = None,
+        block_tables: torch.Tensor | None = None,
+        max_token_per_sequence: int | None = None,
+        max_sequence_kv: int | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        uniform_q_len: int | None = None,
+        use_token_head_sf: bool = False,
+        *,
+        v_sf_swizzled: bool = False,
+        has_sinks: bool | None = None,
+    ) -> None:
+        """Take the batch's tables and options, without waiting for the GPU."""
+        refuse_given(
+            prefix_len_ptr=prefix_len_ptr,
+            token_pos_in_items_ptr=token_pos_in_items_ptr,
+            token_pos_in_items_len=token_pos_in_items_len,
+            max_item_len_ptr=max_item_len_ptr,
+            seq_lens_q=seq_lens_q,
+            block_tables=block_tables,
+            use_token_head_sf=use_token_head_sf,
+            v_sf_swizzled=v_sf_swizzled,
+        )
+        setup = setup_of(
+            (num_qo_heads, head_dim_qk),
+            (require_integer("page_size", page_size, 1), num_kv_heads, head_dim_qk),
+            head_dim_vo,
+            (q_data_type, kv_data_type, o_data_type),
+            pos_encoding_mode,
+            window_left,
+            causal=causal,
+            scale=sm_scale,
+            softcap=logits_soft_cap,
+            invariant=self._invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1),
+        )
+        cu_q = as_integers("qo_indptr", qo_indptr, ["requests + 1"])
+        starts = as_integers("paged_kv_indptr", paged_kv_indptr, [len(cu_q)])
+        last = as_integers("paged_kv_last_page_len", paged_kv_last_page_len, [len(cu_q) - 1])
+        if seq_lens is not None:
+            lens = as_integers("seq_lens", require_tensor("seq_lens", seq_lens).flatten().long(), [len(last)])
+            last = self._here(lens) - (self._here(starts).diff() - 1).clamp(min=0) * page_size
+
+        def block_sizes() -> torch.Tensor:
+            spans = self._here(starts)
+            keys = get_seq_lens(spans, self._here(last), page_size) * (spans.diff() > 0)
+            return self._here(cu_q).diff().long() * keys
+
+        *tables, mask = self._hold(
+            qo_indptr=cu_q,
+            paged_kv_indptr=starts,
+            paged_kv_indices=as_integers("paged_kv_indices", paged_kv_indices, ["pages"]),
+            paged_kv_last_page_len=last,
+            custom_mask=flat_mask(custom_mask, packed_custom_mask, block_sizes),
+        )
+        self._planned = pagefill.Batch.from_page_list(*tables, mask=mask), setup
+
+    def run(
+        self,
+        q: torch.Tensor,
+        paged_kv_cache: PagedCache,
+        *args: object,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+        return_lse: bool = False,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
+        enable_pdl: bool | None = None,
+        window_left: int | None = None,
+        sinks: torch.Tensor | None = None,
+        kv_cache_sf: object = None,
+        skip_softmax_threshold_scale_factor: float | None = None,
+        use_fp16_softmax: bool | None = None,
+        uses_spcompress: bool | None = None,
+    ) -> Result:
+        """The output `[T, Hq, Dv]`; with `return_lse`, also lse, by default `[T, Hq]` in base 2."""
+        refuse_given(
+            args=args,
+            kv_cache_sf=kv_cache_sf,
+            skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
+            use_fp16_softmax=use_fp16_softmax,
+            uses_spcompress=uses_spcompress,
+        )
+        k, v = split_cache(paged_kv_cache, self._layout)
+        tensors = {"q": q, "paged_kv_cache's K": k, "paged_kv_cache's V": v}
+        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+        return self._run(
+            tensors, out, lse, return_lse, lse_base, lse_layout, window_left, sink_logits=sinks, **scales
+        )
+
+    begin_forward = plan
+    run_return_lse = functools.partialmethod(run, return_lse=True)

@@ -1,0 +1,146 @@
+"""FlashInfer's wrapper for prefill over keys that lie end to end."""
+
+import functools
+
+import torch
+
+import pagefill
+from pagefill.compat._shared import refuse_given
+from pagefill.compat.flashinfer._wrapper import Dtype, Result, Wrapper, flat_mask, setup_of
+from pagefill.errors import require_tensor
+from pagefill.scales import Scale
+from pagefill.table import as_integers
+
+
+class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
+    """`plan` once a batch, then `run` for each layer. The workspace only names the device."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: torch.Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        qo_indptr_buf: torch.Tensor | None = None,
+        kv_indptr_buf: torch.Tensor | None = None,
+        custom_mask_buf: torch.Tensor | None = None,
+        mask_indptr_buf: torch.Tensor | None = None,
+        backend: str = "auto",
+        jit_args: object = None,
+        jit_kwargs: object = None,
+        variant_owns_mask: bool = False,
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
+        refuse_given(jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
+        buffers = {"qo_indptr": qo_indptr_buf, "kv_indptr": kv_indptr_buf}
+        super().__init__(
+            float_workspace_buffer,
+            kv_layout,
+            buffers if use_cuda_graph else None,
+            custom_mask_buf,
+            batch_invariant,
+        )
+
+    def plan(
+        self,
+        qo_indptr: torch.Tensor,
+        kv_indptr: torch.Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim_qk: int,
+        head_dim_vo: int | None = None,
+        custom_mask: torch.Tensor | None = None,
+        packed_custom_mask: torch.Tensor | None = None,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        q_data_type: Dtype = "float16",
+        kv_data_type: Dtype | None = None,
+        o_data_type: Dtype | None = None,
+        non_blocking: bool = True,
+        prefix_len_ptr: torch.Tensor | None = None,
+        token_pos_in_items_ptr: torch.Tensor | None = None,
+        token_pos_in_items_len: int = 0,
+        max_item_len_ptr: torch.Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        seq_lens: torch.Tensor | None = None,
+        seq_lens_q: torch.Tensor | None = None,
+        max_token_per_sequence: int | None = None,
+        max_sequence_kv: int | None = None,
+        v_indptr: torch.Tensor | None = None,
+        o_indptr: torch.Tensor | None = None,
+        qo_indptr_cpu: torch.Tensor | None = None,
+        kv_indptr_cpu: torch.Tensor | None = None,
+        uniform_q_len: int | None = None,
+        use_token_head_sf: bool = False,
+        *,
+        has_sinks: bool | None = None,
+    ) -> None:
+        """Take the batch's bounds and options, without waiting for the GPU."""
+        refuse_given(
+            prefix_len_ptr=prefix_len_ptr,
+            token_pos_in_items_ptr=token_pos_in_items_ptr,
+            token_pos_in_items_len=token_pos_in_items_len,
+            max_item_len_ptr=max_item_len_ptr,
+            seq_lens=seq_lens,
+            seq_lens_q=seq_lens_q,
+            v_indptr=v_indptr,
+            o_indptr=o_indptr,
+            use_token_head_sf=use_token_head_sf,
+            has_sinks=has_sinks,
+        )
+        setup = setup_of(
+            (num_qo_heads, head_dim_qk),
+            (num_kv_heads, head_dim_qk),
+            head_dim_vo,
+            (q_data_type, kv_data_type, o_data_type),
+            pos_encoding_mode,
+            window_left,
+            causal=causal,
+            scale=sm_scale,
+            softcap=logits_soft_cap,
+            invariant=self._invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1),
+        )
+        cu_q = as_integers("qo_indptr", qo_indptr, ["requests + 1"])
+        cu_k = as_integers("kv_indptr", kv_indptr, [len(cu_q)])
+
+        def block_sizes() -> torch.Tensor:
+            return self._here(cu_q).diff().long() * self._here(cu_k).diff()
+
+        mask = flat_mask(custom_mask, packed_custom_mask, block_sizes)
+        cu_q, cu_k, mask = self._hold(qo_indptr=cu_q, kv_indptr=cu_k, custom_mask=mask)
+        self._planned = pagefill.Batch.from_varlen(cu_q, cu_k, mask=mask), setup
+
+    def run(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        *args: object,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
+        o_scale: float | None = None,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+        return_lse: bool = False,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
+        enable_pdl: bool | None = None,
+        kv_cache_sf: object = None,
+    ) -> Result:
+        """The output `[T, Hq, Dv]`; with `return_lse`, also lse, by default `[T, Hq]` in base 2."""
+        refuse_given(args=args, o_scale=o_scale, kv_cache_sf=kv_cache_sf)
+        if self._layout == "HND" and require_tensor("k", k).dim() == require_tensor("v", v).dim() == 3:
+            k, v = k.transpose(0, 1), v.transpose(0, 1)
+        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+        return self._run({"q": q, "k": k, "v": v}, out, lse, return_lse, lse_base, lse_layout, None, **scales)
+
+    begin_forward = plan
+    run_return_lse = functools.partialmethod(run, return_lse=True)
