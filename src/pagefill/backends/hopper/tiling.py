@@ -9,25 +9,26 @@ from pagefill.problem import Problem
 SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 1024  # barriers, items and the tile of ones
 
-# What a consumer thread's matrices may take of its 232 registers, in a plain build and with options that keep
-# values of their own.
-_PLAIN_REGISTERS = 192
-_BUSY_REGISTERS = 176
+# What a consumer thread's matrices may take of its registers: with two consumers and a producer of 40 registers;
+# with two and a producer of 56, which options that keep values of their own need; and with three consumers.
+_FULL_REGISTERS = 192
+_ROOMY_REGISTERS = 176
+_THIRD_REGISTERS = 128
 
 
 class Tiling(NamedTuple):
     tile_rows: int
-    """Packed query rows: 64 for each consumer, or 64 in all if they share rows and halve the columns."""
+    """Packed query rows: 64 for each consumer, or 64 in all if two share rows and halve the columns."""
     tile_keys: int
     value_width: int
-    """The columns of V that are multiplied: whole 128-byte slabs of 16-bit values for each consumer."""
+    """The columns of V that are multiplied: a multiple of 64 for each consumer."""
     stages: int
     """Of K, and of V."""
     q_in_registers: bool
     folds: bool
     """Whether the loop is folded.cuh's rather than overlapped.cuh's."""
     fold_width: int
-    early_scores: bool
+    pipelined: bool
     lazy: bool
     """Whether solid tiles skip the maximum. A tile may then be redone, so its K is held longer."""
     producer_registers: int
@@ -54,49 +55,55 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     width = round_up(cache.value_size, 128 if shares_rows else 64)
     own_width = width // 2 if shares_rows else width
     folds = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.v_scale == "token")
-    plain = _is_plain(problem)
-    budget = _PLAIN_REGISTERS if plain else _BUSY_REGISTERS
+    widens = cache.dtype.itemsize < q_bytes
+    plain = not (_notes(problem) or problem.alibi or problem.rule in ("mask", "tree_mask"))
+    budget = _FULL_REGISTERS if plain else _ROOMY_REGISTERS
 
     def registers(keys: int) -> int:
         """For O, the scores and the weights. The folded loop's weights replace its scores."""
         return own_width // 2 + keys // 2 + (0 if folds else keys * q_bytes // 8)
 
-    def stages(keys: int) -> int:
-        return _stages(problem, rows, keys, width)
+    def fits(keys: int) -> bool:
+        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and _stages(problem, rows, keys, width) >= 2
 
-    widths = [keys for keys in (128, 96, 80, 64, 48, 32, 16) if keys * q_bytes % 32 == 0]
-    keys = tile_keys or next(keys for keys in widths if registers(keys) <= budget and stages(keys) >= 2)
-    q_registers = round_up(cache.head_size * q_bytes, 32) // 8
-    held = q_registers if registers(keys) + q_registers <= budget and cache.dtype.itemsize == q_bytes else 0
+    keys = tile_keys or next(filter(fits, (128, 96, 80, 64, 48, 32, 16)))
+    # Where products are this short beside the softmax, two consumers leave the tensor cores idle.
+    three = plain and not widens and cache.head_size * q_bytes <= 128 and registers(keys) <= _THIRD_REGISTERS
+    three = three and not shares_rows and problem.rule == "none"
+    rows = 192 if three else rows
+    stages = min(_stages(problem, rows, keys, width), 4)
+    with_q = registers(keys) + round_up(cache.head_size * q_bytes, 32) // 8
+    holds_q = with_q <= budget and not three and not widens
+    roomy = (with_q if holds_q else registers(keys)) <= _ROOMY_REGISTERS
     return Tiling(
         tile_rows=rows,
         tile_keys=keys,
         value_width=width,
-        stages=min(stages(keys), 4),
-        q_in_registers=held > 0,
+        stages=stages,
+        q_in_registers=holds_q,
         folds=folds,
         fold_width=128 if own_width % 128 == 0 and keys == 128 else 64,
-        early_scores=False,
-        lazy=not folds and not problem.alibi and stages(keys) > 2,  # ALiBi outgrows its peak all the time
-        producer_registers=40 if registers(keys) + held > _BUSY_REGISTERS else 56,
+        pipelined=False,
+        lazy=not (folds or _notes(problem) or problem.alibi) and stages > 2,  # ALiBi always outgrows its peak
+        producer_registers=32 if three else 56 if roomy else 40,
     )
 
 
-def _is_plain(problem: Problem) -> bool:
-    keyed = "token" in (problem.k_scale, problem.v_scale)
-    return not (keyed or problem.alibi or problem.rule in ("mask", "tree_mask"))
+def _notes(problem: Problem) -> int:
+    """How many numbers consumers are told of each key; see shared.cuh."""
+    positions = problem.alibi and problem.rule == "tree_mask"
+    return (problem.k_scale == "token") + (problem.v_scale == "token") + positions
 
 
 def _stages(problem: Problem, rows: int, keys: int, width: int) -> int:
     """How many stages of K and V fit beside the rest of shared.cuh."""
-    head_size, q_bytes, kv_bytes = problem.cache.head_size, problem.q_dtype.itemsize, problem.cache.dtype.itemsize
+    head_size = problem.cache.head_size
+    q_bytes, kv_bytes = problem.q_dtype.itemsize, problem.cache.dtype.itemsize
 
     def tile(count: int, row_bytes: int) -> int:
         return count * round_up(row_bytes, 128)
 
-    notes = (problem.k_scale == "token") + (problem.v_scale == "token")
-    notes += problem.alibi and problem.rule == "tree_mask"
-    doubled = notes * keys * 4
+    doubled = _notes(problem) * keys * 4
     doubled += tile(keys, head_size) if kv_bytes < q_bytes else 0
     doubled += tile(keys, width) if kv_bytes == 1 else 0
     free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * doubled

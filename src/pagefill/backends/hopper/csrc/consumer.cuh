@@ -17,7 +17,7 @@ struct Consumer {
   u32 n = ~0u;  // the block's items before this one
 
   DEVICE Consumer(const Args& args, Seat own) : a(args), seat(own) {
-    if (seat.index == CONSUMERS - 1) pass_turn();
+    if (seat.index == CONSUMERS - 1) pass_turn(true);
   }
 
   DEVICE const Item& item() const { return item_slot(n); }
@@ -31,17 +31,21 @@ struct Consumer {
   DEVICE bool has_rows() const { return SHARES_ROWS || uniform(item().real_rows()) > int(seat.first_row()); }
   DEVICE void open() { scores.open(a, item(), seat), softmax = {}; }
 
-  // The consumers take turns, one each a step, so that one multiplies while the other exponentiates.
-  DEVICE void take_turn() const { meet(TURN + seat.index, 256); }
-  DEVICE void pass_turn() const { signal(TURN + (seat.index + 1) % CONSUMERS, 256); }
+  // Consumers take turns to start their products, so that one multiplies while another exponentiates. Once out of
+  // step they stay so, and the loops that cannot spare the time take a turn only for the tile that opens an item.
+  static DEVICE bool has_turn(bool opens) { return opens || !(LAZY || FOLDS); }
+  DEVICE void take_turn(bool opens) const {
+    if (has_turn(opens)) meet(TURN + seat.index, 256);
+  }
+  DEVICE void pass_turn(bool opens) const {
+    if (has_turn(opens)) signal(TURN + (seat.index + 1) % CONSUMERS, 256);
+  }
 
   // Tiles that are not whole, or that no box fits, come by `copy_async`.
   template <bool CONVERTED>
   static DEVICE void order_copies(bool whole) {
     if (!CONVERTED && (BOX == 0 || !whole)) fence_for_tensor_cores();
   }
-
-  DEVICE void start_next_scores(ScoreFragment& s) const { start_scores(s, queries, keys.tile(), seat), commit_products(); }
 
   DEVICE void score(ScoreFragment& s, const Walk& walk, bool solid) const {
     if constexpr (HAS_NOTES) notes.await_full();
@@ -59,8 +63,8 @@ struct Consumer {
 
   // For an item that is too short to reach this warpgroup's rows: no arithmetic, but the rings and turns move on.
   DEVICE void sit_out(Walk& walk) {
-    ROLLED for (; !walk.done(); walk.step++) {
-      take_turn(), pass_turn();
+    ROLLED for (bool opens = true; !walk.done(); walk.step++, opens = false) {
+      take_turn(opens), pass_turn(opens);
       keys.await_full(), release_keys(walk.at_last());
       if constexpr (HAS_NOTES) notes.await_full(), notes.release();
       values.await_full(), values.release();

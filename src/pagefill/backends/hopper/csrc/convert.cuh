@@ -6,19 +6,23 @@
 // How many of a thread's `loads` to have in flight at once. Each takes four registers.
 constexpr int batch_of(int loads) { return loads % 4 == 0 && PRODUCER_REGISTERS > 40 ? 4 : loads % 2 == 0 ? 2 : 1; }
 
-// Calls `write(row, chunk, its 16 bytes)` for every chunk of a tile. Eight adjacent lanes take eight adjacent
-// rows, which is free of bank conflicts in every form.
-template <class Tile, class Write>
-DEVICE void for_each_chunk(u32 tile, Write write) {
-  constexpr int ROWS = Tile::ROWS % 32 == 0 ? 32 : 16, CHUNKS = 128 / ROWS;  // at a time
-  constexpr int PASSES = Tile::ROWS / ROWS, BATCH = batch_of(PASSES);
-  const u32 my_row = thread() % ROWS;
-  ROLLED for (int first = 0; first < Tile::CHUNKS; first += CHUNKS) {
-    const u32 chunk = min(first + thread() / ROWS, Tile::CHUNKS - 1u);  // spare threads repeat the last
+// Each chunk of a tile becomes the COUNT adjacent chunks `convert(its bytes, 0 to COUNT - 1)` of another. Eight
+// adjacent lanes take eight adjacent rows, which is free of bank conflicts in every form.
+template <class From, class To, int COUNT, class Convert>
+DEVICE void convert_chunks(u32 from, u32 to, Convert convert) {
+  constexpr int ROWS = From::ROWS % 32 == 0 ? 32 : 16, CHUNKS = 128 / ROWS;  // at a time
+  constexpr int PASSES = From::ROWS / ROWS, BATCH = batch_of(PASSES);
+  ROLLED for (int first = 0; first < From::CHUNKS; first += CHUNKS) {
+    const u32 row = thread() % ROWS, chunk = min(first + thread() / ROWS, From::CHUNKS - 1u);  // spare threads repeat the last
+    const u32 source = opaque(from + From::at(row, chunk));
+    u32 targets[COUNT];
+    UNROLL for (int part = 0; part < COUNT; part++) targets[part] = opaque(to + To::at(row, COUNT * chunk + part));
     UNROLL for (int pass = 0; pass < PASSES; pass += BATCH) {
       uint4 bytes[BATCH];
-      UNROLL for (int i = 0; i < BATCH; i++) bytes[i] = in_shared<uint4>(tile + Tile::at((pass + i) * ROWS + my_row, chunk));
-      UNROLL for (int i = 0; i < BATCH; i++) write((pass + i) * ROWS + my_row, chunk, bytes[i]);
+      UNROLL for (int i = 0; i < BATCH; i++) bytes[i] = load_chunk(source + From::at((pass + i) * ROWS, 0));
+      UNROLL for (int i = 0; i < BATCH; i++)
+        UNROLL for (int part = 0; part < COUNT; part++)
+          store_chunk(targets[part] + To::at((pass + i) * ROWS, 0), convert(bytes[i], part));
     }
   }
 }
@@ -26,13 +30,9 @@ DEVICE void for_each_chunk(u32 tile, Write write) {
 // For 16-bit queries.
 template <class From, class To>
 DEVICE void widen(u32 from, u32 to) {
-  const auto wide = [](u32 a, u32 b) -> uint4 {
-    return {widen_pair<KV_TYPE, Q_TYPE>(a), widen_pair<KV_TYPE, Q_TYPE>(a >> 16),
-            widen_pair<KV_TYPE, Q_TYPE>(b), widen_pair<KV_TYPE, Q_TYPE>(b >> 16)};
-  };
-  for_each_chunk<From>(from, [&](u32 row, u32 chunk, uint4 bytes) {
-    in_shared<uint4>(to + To::at(row, 2 * chunk)) = wide(bytes.x, bytes.y);
-    in_shared<uint4>(to + To::at(row, 2 * chunk + 1)) = wide(bytes.z, bytes.w);
+  convert_chunks<From, To, 2>(from, to, [](uint4 bytes, int half) -> uint4 {
+    const uint2 low = widen_four<KV_TYPE, Q_TYPE>(half ? bytes.z : bytes.x), high = widen_four<KV_TYPE, Q_TYPE>(half ? bytes.w : bytes.y);
+    return {low.x, low.y, high.x, high.y};
   });
 }
 
@@ -41,9 +41,9 @@ DEVICE void widen(u32 from, u32 to) {
 
 template <class Tile>
 DEVICE void reorder_keys(u32 from, u32 to) {
-  for_each_chunk<Tile>(from, [&](u32 row, u32 chunk, uint4 keys) {
-    in_shared<uint4>(to + Tile::at(row, chunk)) = {__byte_perm(keys.x, keys.z, 0x5410), __byte_perm(keys.x, keys.z, 0x7632),
-                                                   __byte_perm(keys.y, keys.w, 0x5410), __byte_perm(keys.y, keys.w, 0x7632)};
+  convert_chunks<Tile, Tile, 1>(from, to, [](uint4 keys, int) -> uint4 {
+    return {__byte_perm(keys.x, keys.z, 0x5410), __byte_perm(keys.x, keys.z, 0x7632),
+            __byte_perm(keys.y, keys.w, 0x5410), __byte_perm(keys.y, keys.w, 0x7632)};
   });
 }
 

@@ -2,42 +2,60 @@
 //
 // Each tile's weights are taken against that tile's own maximum, so weak keys survive beside a strong one far
 // away. Its P V is then folded into O with ordinary fp32 arithmetic, since the FP8 tensor cores accumulate
-// with about 14 bits and would drift over a long context.
+// with about 14 bits and would drift over a long context. The product takes the registers that the scores have
+// left, so nothing overlaps within a consumer; the other consumers fill the gaps.
 #pragma once
 #include "consumer.cuh"
+
+// p = 2^(s * multiplier - reference) in e4m3, with no exponential. An e4m3 byte is its own logarithm, in eighths:
+// byte c is 2^((c - 56) / 8), and up to 6% more between powers of two. So rounding the score to a byte is the whole
+// job. Its error is 3.2% RMS, against 2.7% for an exact exponential rounded to e4m3. OFFSET takes out the mean
+// of that excess, and still leaves a whole power of two, such as a tile's largest weight, exact.
+DEVICE void exponentiate_to_e4m3(WeightFragment& p, const ScoreFragment& s, PerRow multiplier, PerRow reference) {
+  constexpr float OFFSET = 56 - 0.45f, UNIT = 0x1p-24f;
+  PerRow slope, base;
+  UNROLL for (int r = 0; r < 2; r++) slope[r] = multiplier[r] * (8 * UNIT), base[r] = fmaf(reference[r], -8 * UNIT, OFFSET * UNIT);
+  UNROLL for (int i = 0; i < 4 * VALUE_DEPTH; i++) {
+    const auto byte = [&](int j) { return fmaf(s[fp8_source(i, j)], slope[i % 2], base[i % 2]); };
+    p[i] = pack_bytes(byte(0), byte(1), byte(2), byte(3));
+  }
+}
 
 struct Folded : Consumer {
   using Consumer::Consumer;
 
   static constexpr int LIFT = 8;  // a tile's largest weight is 2^LIFT, near the top of e4m3
-  // Summing the rounded weights makes their rounding cancel. Once they carry V's scales, they cannot serve.
-  static constexpr bool SUMS_ROUNDED = !KEYED_V;
+  // Past this, a score's own rounding error would push its weight off the top.
+  static constexpr float HUGE_SCORE = 0x1p18f;
 
-  struct Product {
-    float columns[FOLD_WIDTH / 2], sums[4];
-  };
-
-  ScoreFragment s;
   WeightFragment p;
-  PerRow reference;  // the score whose weight is 1
-  PerRow gain;       // of the weights in `p`, against the peak
+  PerRow gain;  // of the weights in `p`, against the peak
 
-  DEVICE void find_reference(const Walk& walk) {
+  DEVICE void weigh(const Walk& walk) {
+    ScoreFragment s;
+    keys.await_full(), order_copies<CONVERTS_KEYS>(walk.whole());
+    start_scores(s, queries, keys.tile(), seat), await_products<0>(s);
     release_keys(walk.at_last());
     score(s, walk, walk.solid());
-    const PerRow highest = highest_scores(s, scores.multiplier(a));
-    if (__any_sync(ALL_LANES, softmax.outgrown_by(highest))) {
-      const PerRow shrink = softmax.raise_peak(highest);
-      scale_rows(o, shrink), gain[0] *= shrink[0], gain[1] *= shrink[1];
-    }
-    UNROLL for (int r = 0; r < 2; r++) reference[r] = fmaxf(highest[r], NO_PEAK) - LIFT;
-  }
 
-  DEVICE void weigh() {
-    UNROLL for (int r = 0; r < 2; r++) gain[r] = exp2_fast(reference[r] - softmax.peak[r]);
-    exponentiate(s, scores.multiplier(a), reference);
-    if constexpr (KEYED_V) add_to_sum(own_sum(s)), apply_value_scales();
-    release_notes(), narrow(p, s);
+    const PerRow multiplier = scores.multiplier(a), top = row_max(s);
+    PerRow highest, reference;
+    UNROLL for (int r = 0; r < 2; r++) highest[r] = fmaxf(top[r] * multiplier[r], NO_PEAK), reference[r] = highest[r] - LIFT;
+    const auto huge = [&](int r) { return fabsf(highest[r]) > HUGE_SCORE & highest[r] > NO_PEAK; };
+    if (__any_sync(ALL_LANES, softmax.outgrown_by(highest) | huge(0) | huge(1))) {
+      scale_rows(o, softmax.raise_peak(highest));
+      UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) s[i] -= huge(row_of(i)) ? top[row_of(i)] : 0;
+      UNROLL for (int r = 0; r < 2; r++) reference[r] = huge(r) ? -LIFT : reference[r];
+    }
+    UNROLL for (int r = 0; r < 2; r++) gain[r] = exp2_fast(highest[r] - softmax.peak[r] - LIFT);
+
+    if constexpr (KEYED_V) {
+      exponentiate(s, multiplier, reference);
+      add_to_sum(own_sum(s)), apply_value_scales(s), narrow(p, s);
+    } else {
+      exponentiate_to_e4m3(p, s, multiplier, reference);
+    }
+    release_notes();
   }
 
   DEVICE void add_to_sum(PerRow added) {
@@ -45,7 +63,7 @@ struct Folded : Consumer {
   }
 
   // Then lifts each row's largest weight back to 2^LIFT.
-  DEVICE void apply_value_scales() {
+  DEVICE void apply_value_scales(ScoreFragment& s) {
     scale_columns(s, notes.tile() + Notes::V_SCALES);
     PerRow lift = row_max<true>(s);
     UNROLL for (int r = 0; r < 2; r++) {
@@ -55,58 +73,34 @@ struct Folded : Consumer {
     scale_rows(s, lift);
   }
 
-  // FOLD_WIDTH columns of P V.
-  DEVICE void start_product(Product& product, int column) const {
-    start_values<false>(product.columns, p, values.tile(), seat.first_column() + column);
-    if (SUMS_ROUNDED && column == 0) start_sums(product.sums, p);
-    commit_products();
-  }
-  // O += gain * product
-  DEVICE void fold(Product& product, int column) {
-    await_products<0>(product.columns);
-    if (column + FOLD_WIDTH == OWN_WIDTH) values.release();
-    if (SUMS_ROUNDED && column == 0) pin(product.sums), add_to_sum({product.sums[0] / 4, product.sums[2] / 4});
-    float* columns = o + column / 2;
-    UNROLL for (int i = 0; i < FOLD_WIDTH / 2; i++) columns[i] = fmaf(product.columns[i], gain[row_of(i)], columns[i]);
-  }
-
-  // A tile's scores and weights, with nothing beside them. Consumers take turns at the exponentials.
-  DEVICE void begin_tile(const Walk& walk) {
-    keys.await_full(), order_copies<CONVERTS_KEYS>(walk.whole());
-    start_next_scores(s), await_products<0>(s);
-    find_reference(walk);
-    take_turn(), weigh(), pass_turn();
-  }
-  // Its product, in the registers that the scores have left.
-  DEVICE void end_tile(Walk& walk) {
+  // O += gain * P V, FOLD_WIDTH columns at a time. The denominator sums the weights as they were rounded, which
+  // cancels most of that rounding; once they carry V's scales they cannot serve.
+  DEVICE void fold(const Walk& walk) {
+    constexpr int PARTS = OWN_WIDTH / FOLD_WIDTH;
+    float products[2][FOLD_WIDTH / 2], sums[4];
+    const auto start = [&](int part) {
+      start_values<false>(products[part % (1 + PIPELINED)], p, values.tile(), seat.first_column() + part * FOLD_WIDTH,
+                          !KEYED_V && part == 0 ? &sums : nullptr, part > 1 && PIPELINED ? opaque(0) : 0);
+    };
     values.await_full(), order_copies<CONVERTS_VALUES>(walk.whole());
-    UNROLL for (int column = 0; column < OWN_WIDTH; column += FOLD_WIDTH) {
-      Product product;
-      start_product(product, column), fold(product, column);
+    if (PIPELINED) start(0);
+    UNROLL for (int part = 0; part < PARTS; part++) {
+      auto& product = products[part % (1 + PIPELINED)];
+      if (part + PIPELINED < PARTS) start(part + PIPELINED);
+      if (PIPELINED && part + 1 < PARTS) await_products<1>(product);
+      else await_products<0>(product);
+      if (part + 1 == PARTS) values.release();
+      if (!KEYED_V && part == 0) pin(sums), add_to_sum({sums[0] / 4, sums[2] / 4});  // each lane of a quad has it all
+      float* columns = o + part * FOLD_WIDTH / 2;
+      UNROLL for (int i = 0; i < FOLD_WIDTH / 2; i++) columns[i] = fmaf(product[i], gain[row_of(i)], columns[i]);
     }
-    walk.step++;
-  }
-  // Both at once, where there are registers for it: one tile's product hides behind the next one's maximum, and
-  // its folding among the exponentials.
-  DEVICE void end_and_begin(Walk& walk) {
-    const bool values_whole = CONVERTS_VALUES || walk.whole();
-    walk.step++;
-    await_both(keys, values);
-    order_copies<CONVERTS_KEYS>(walk.whole() && values_whole);
-    Product product;
-    start_next_scores(s), start_product(product, 0), await_products<1>(s);
-    find_reference(walk);
-    take_turn(), fold(product, 0), weigh(), pass_turn();
   }
 
   // Attends to this item, and leaves `walk` at the next.
   DEVICE void attend(Walk& walk) {
-    open(), gain = {};
-    ROLLED do {
-      begin_tile(walk);
-      if constexpr (EARLY_SCORES) ROLLED while (!walk.at_last()) end_and_begin(walk);
-      end_tile(walk);
-    } while (!EARLY_SCORES && !walk.done());
+    open(), take_turn(true), pass_turn(true);
+    ROLLED do weigh(walk), fold(walk), walk.step++;
+    while (!walk.done());
     finish(a, item(), seat, o, softmax);
     walk = receive();
   }

@@ -73,12 +73,14 @@ DEVICE void scale_columns(ScoreFragment& s, u32 factors) {
   }
 }
 
+// Which score gives byte j of register i of FP8 weights. convert.cuh puts V's keys in the same order.
+constexpr int fp8_source(int i, int j) { return i / 2 * 8 + i % 2 * 2 + j / 2 * 4 + j % 2; }
+
 // Rounds weights to the left operand of the product with V.
 DEVICE void narrow(WeightFragment& p, const ScoreFragment& s) {
   UNROLL for (int i = 0; i < 4 * VALUE_DEPTH; i++) {
     if constexpr (FP8_PRODUCTS) {
-      const float* four = s + i / 2 * 8 + i % 2 * 2;
-      p[i] = pack_e4m3(four[0], four[1], four[4], four[5]);
+      p[i] = pack_e4m3(s[fp8_source(i, 0)], s[fp8_source(i, 1)], s[fp8_source(i, 2)], s[fp8_source(i, 3)]);
     } else {
       p[i] = pack<Q_TYPE>(s[2 * i], s[2 * i + 1]);
     }

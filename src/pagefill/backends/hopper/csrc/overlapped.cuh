@@ -1,35 +1,25 @@
-// The loop for 16-bit weights. In its turn a consumer starts this tile's Q K^T and the P V of the tile before; the
-// softmax then hides behind that P V and the other consumer's turn. The tile before may belong to the item before, so the
-// pipeline does not drain between items.
+// The loop for 16-bit weights. A consumer starts a tile's Q K^T together with the P V of the tile before, and the
+// softmax then hides behind that P V and the other consumers' products. The tile before may belong to the item
+// before, so the pipeline does not drain between items.
 #pragma once
 #include "consumer.cuh"
 
 struct Overlapped : Consumer {
   using Consumer::Consumer;
+  static_assert(!LAZY || (STAGES > 2 && !HAS_NOTES));
 
   ScoreFragment s;
   WeightFragment p;  // the weights whose product with V is still due
   bool p_whole;      // whether their tile is whole
 
-  // Leaves this tile's scores in `s`, and P V running.
-  DEVICE void multiply(bool whole) {
-    order_copies<CONVERTS_KEYS>(whole);
-    take_turn();
-    start_next_scores(s), start_due_values();
-    pass_turn();
-    await_products<1>(s);
-  }
-  DEVICE void start_due_values() { start_values<true>(o, p, values.tile(), seat.first_column()), commit_products(); }
-  DEVICE void await_values() { await_products<0>(o), values.release(); }
-
-  DEVICE PerRow raise_peak() { return softmax.raise_peak(highest_scores(s, scores.multiplier(a))); }
+  DEVICE void start_due_values() { start_values<true>(o, p, values.tile(), seat.first_column()); }
 
   // Turns the scores into weights in `p`, and returns this thread's sums. `p` is not free until P V has ended, so
   // as many exponentials as take that long come first. Then `pause(their sum)` awaits it, and the rounding hides
   // among the rest.
   template <class Pause>
   DEVICE PerRow weigh(Pause pause) {
-    constexpr int MEANWHILE = min_of(TILE_KEYS / 2, round_up(TILE_KEYS * OWN_WIDTH / 420, 4));
+    constexpr int MEANWHILE = min_of(TILE_KEYS / 2, round_up(TILE_KEYS * OWN_WIDTH / 512, 4));
     exponentiate<0, MEANWHILE>(s, scores.multiplier(a), softmax.peak);
     const PerRow so_far = own_sum<MEANWHILE>(s);
     pause(fminf(so_far[0], so_far[1]));
@@ -39,72 +29,85 @@ struct Overlapped : Consumer {
     narrow(p, s);
     return added;
   }
-  DEVICE void accept(Walk& walk, PerRow added) {
-    softmax.sum[0] += added[0], softmax.sum[1] += added[1];
-    release_notes();
-    walk.step++;
+
+  // Leaves this tile's scores in `s`, and the due P V running if there is one.
+  template <bool DUE>
+  DEVICE void multiply(const Walk& walk, bool opens) {
+    if constexpr (DUE) await_both(keys, values);
+    else keys.await_full();
+    order_copies<CONVERTS_KEYS>(walk.whole() && (!DUE || p_whole));
+    take_turn(opens);
+    start_scores(s, queries, keys.tile(), seat);
+    if constexpr (DUE) start_due_values();
+    pass_turn(opens);
+    await_products<DUE>(s);
   }
 
-  // Any tile. `settle(shrink)` runs once O is free.
-  template <class Settle>
-  DEVICE void step(Walk& walk, Settle settle) {
-    await_both(keys, values);
-    multiply(walk.whole() && p_whole), release_keys(walk.at_last());
-    score(s, walk, walk.solid());
-    const PerRow shrink = raise_peak();
+  // The softmax of any tile, with its mask and maximum. Returns the factor by which O must shrink.
+  template <bool DUE>
+  DEVICE PerRow take_softmax(Walk& walk, bool known_solid = false) {
+    release_keys(walk.at_last());
+    score(s, walk, known_solid || walk.solid());
+    const PerRow shrink = softmax.raise_peak(highest_scores(s, scores.multiplier(a)));
     p_whole = walk.whole();
-    accept(walk, weigh([&](float sum) { complete(sum), await_values(); }));
-    settle(shrink);
+    softmax.add(weigh([&](float sum) {
+      if constexpr (DUE) complete(sum), await_products<0>(o), values.release();
+    }));
+    release_notes(), walk.step++;
+    return shrink;
   }
 
-  // A run of solid tiles, with no mask and no maximum. A consumer's own chain of work only just fits in the time
-  // that the tensor cores take, and each branch or dependent address adds tens of cycles, so this loop holds
-  // nothing else.
+  // A run of solid tiles, with no mask and no maximum. Each tile's sums show afterwards whether it outgrew the
+  // peak, so its K is held until then; the first that did is redone, and ends the run.
+  //
+  // The loop is as fast as one consumer's own chain of work, where each wait or vote costs 50 to 200 cycles. So
+  // they stand where the warp would idle anyway: among the exponentials, or while the next Q K^T runs.
   DEVICE void cruise(Walk& walk, int tiles) {
-    const int stop = walk.step + tiles;
-    await_both(keys, values);
+    const int start = walk.step, stop = start + tiles;
+    KeyRing held = keys;
+    PerRow added{0, 0};
+    const auto outgrown = [&] { return any_of_warpgroup(VOTE + seat.index, Softmax::outgrown(added)); };
+    await_both(keys, values), order_copies<CONVERTS_KEYS>(p_whole);
     ROLLED do {
-      multiply(true), score(s, walk, true);
-      const PerRow added = weigh([&](float sum) { await_both(keys.next(), values.next(), sum), await_values(); });
-      if (any_of_warpgroup(VOTE + seat.index, Softmax::outgrown(added))) return redo(walk);
-      keys.release(), accept(walk, added);
+      pin(p), start_scores(s, queries, keys.tile(), seat);
+      if (outgrown()) {
+        await_products<0>(s);
+        break;
+      }
+      held.release_if(walk.step != start), softmax.add(added);
+      values.await_full(), order_copies<CONVERTS_VALUES>(true);
+      start_due_values(), await_products<1>(s);
+      score(s, walk, true);
+      held = keys, keys.advance(), walk.step++;
+      added = weigh([&](float sum) {
+        keys.await_full_after(sum), order_copies<CONVERTS_KEYS>(true);
+        await_products<0>(o), values.release();
+      });
     } while (walk.step < stop);
-  }
-  DEVICE void redo(Walk& walk) {
-    start_next_scores(s), await_products<0>(s), keys.release();
-    score(s, walk, true);
-    rescale(o, raise_peak());
-    accept(walk, weigh([](float) {}));
+
+    p_whole = true;
+    if (!outgrown()) return held.release(), softmax.add(added);
+    keys = held, walk.step--;
+    start_scores(s, queries, keys.tile(), seat), await_products<0>(s);
+    rescale(o, take_softmax<false>(walk, true));
   }
 
   // Attends to this item, and on through those after it that have rows here. Leaves `walk` at the first that has none.
   DEVICE void attend(Walk& walk) {
-    begin(walk);
+    open(), multiply<false>(walk, true), take_softmax<false>(walk);
     while (true) {
       ROLLED while (!walk.done()) {
-        if (const int tiles = walk.solid_run(); LAZY && p_whole && tiles > 0) cruise(walk, tiles);
-        else step(walk, [&](PerRow shrink) { rescale(o, shrink); });
+        if (const int tiles = walk.solid_run(); LAZY && tiles > 0) cruise(walk, tiles);
+        else multiply<true>(walk, false), rescale(o, take_softmax<true>(walk));
       }
       walk = receive();
       if (walk.done() || !has_rows()) break;
       const Softmax ended = softmax;
-      open();
-      step(walk, [&](PerRow) { finish(a, item_slot(n - 1), seat, o, ended); });
+      open(), multiply<true>(walk, true), take_softmax<true>(walk);
+      finish(a, item_slot(n - 1), seat, o, ended);
     }
     values.await_full(), order_copies<CONVERTS_VALUES>(p_whole);
-    start_due_values(), await_values();
+    start_due_values(), await_products<0>(o), values.release();
     finish(a, item_slot(n - 1), seat, o, softmax);
-  }
-
-  // A first tile with no P V before it.
-  DEVICE void begin(Walk& walk) {
-    open(), keys.await_full(), order_copies<CONVERTS_KEYS>(walk.whole());
-    take_turn();
-    start_next_scores(s);
-    pass_turn();
-    await_products<0>(s), release_keys(walk.at_last());
-    score(s, walk, walk.solid());
-    raise_peak(), p_whole = walk.whole();
-    accept(walk, weigh([](float) {}));
   }
 };

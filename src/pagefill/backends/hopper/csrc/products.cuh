@@ -1,4 +1,4 @@
-// The two matrix products. `start_` functions only start one: commit and await it before using the result.
+// The two matrix products. These functions only start one: `await_products` comes before any use of the result.
 #pragma once
 #include "fragments.cuh"
 #include "shared.cuh"
@@ -30,27 +30,28 @@ struct Queries {
 // S = Q K^T
 DEVICE void start_scores(ScoreFragment& s, const Queries& q, u32 keys, Seat seat) {
   const u32 queries = opaque(q.ring.tile() + QueryTile::at(seat.first_row(), 0));
+  keys = opaque(keys);
   begin_products();
   UNROLL for (int i = 0; i < SCORE_DEPTH; i++) {
     const u64 k = KeyTile::operand(keys, 0, i);
     if constexpr (Q_IN_REGISTERS) multiply<false>(s, q.held + 4 * i, k, i > 0);
     else multiply<false>(s, QueryTile::operand(queries, 0, i), k, i > 0);
   }
+  commit_products();
 }
 
-// O = P V or O += P V, for as many columns as O has.
+// O = P V or O += P V, for as many columns as O has. With `sums`, also each row's sum of FP8 weights, in every column.
 template <bool ADDS, int N, class Tile = ValueTile>
-DEVICE void start_values(float (&o)[N], const WeightFragment& p, u32 values, u32 first_column) {
+DEVICE void start_values(float (&o)[N], const WeightFragment& p, u32 values, u32 first_column, float (*sums)[4] = nullptr, bool tie = false) {
   if constexpr (ADDS) pin(o);
   begin_products();
   UNROLL for (int i = 0; i < VALUE_DEPTH; i++) {
-    if constexpr (VALUES_BY_CHANNEL) multiply<false>(o, p + 4 * i, Tile::operand(values, first_column, i), ADDS || i > 0);
+    if constexpr (VALUES_BY_CHANNEL) multiply<false>(o, p + 4 * i, Tile::operand(values, first_column, i), ADDS || tie || i > 0);
     else multiply<true>(o, p + 4 * i, Tile::transposed_operand(values, first_column, i), ADDS || i > 0);
   }
-}
-
-// Each row's sum of FP8 weights, in every column.
-DEVICE void start_sums(float (&sums)[4], const WeightFragment& p) {
-  const u64 ones = Octets<8, 2>::operand(shared_base() + ONES, 0, 0);
-  UNROLL for (int i = 0; i < VALUE_DEPTH; i++) multiply<false>(sums, p + 4 * i, ones, i > 0);
+  if (sums) {
+    const u64 ones = Octets<8, 2>::operand(shared_base() + ONES, 0, 0);
+    UNROLL for (int i = 0; i < VALUE_DEPTH; i++) multiply<false>(*sums, p + 4 * i, ones, i > 0);
+  }
+  commit_products();
 }

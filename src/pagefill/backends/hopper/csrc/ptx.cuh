@@ -18,12 +18,17 @@ DEVICE void await_phase(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN;}"
                ::"r"(barrier), "r"(parity) : "memory");
 }
-// Two waits in one. It ends a basic block, before which ptxas must have computed `after`, which is never negative.
-DEVICE void await_phases(u32 first, u32 first_parity, u32 second, u32 second_parity, float after) {
+DEVICE void await_phases(u32 first, u32 first_parity, u32 second, u32 second_parity) {
   asm volatile("{.reg .pred p, q; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-               " mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q;"
-               " setp.geu.and.f32 p, %4, 0f00000000, p; @!p bra SPIN;}"
-               ::"r"(first), "r"(first_parity), "r"(second), "r"(second_parity), "f"(after) : "memory");
+               " mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q; @!p bra SPIN;}"
+               ::"r"(first), "r"(first_parity), "r"(second), "r"(second_parity) : "memory");
+}
+// A wait whose first try overlaps the computing of x, and which does not end before that has: see `complete`.
+DEVICE void await_phase_after(u32 barrier, u32 parity, float x) {
+  asm volatile("{.reg .pred p, never; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+               " setp.lt.f32 never, %2, 0f00000000; @never st.shared.f32 [%0], %2; @p bra DONE;"
+               " SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN; DONE:}"
+               ::"r"(barrier), "r"(parity), "f"(x) : "memory");
 }
 DEVICE void expect_bytes(u32 barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -77,6 +82,15 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // ---- Shared memory and registers ----
 
 template <class T> DEVICE T& in_shared(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
+
+DEVICE uint4 load_chunk(u32 from) {
+  uint4 c;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w) : "r"(from) : "memory");
+  return c;
+}
+DEVICE void store_chunk(u32 to, uint4 c) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w) : "memory");
+}
 
 // Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8.
 DEVICE uint4 load_matrices(u32 row) {
@@ -135,6 +149,10 @@ template <int N>
 DEVICE void pin(float (&d)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
+template <int N>
+DEVICE void pin(u32 (&a)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(a[i])::"memory");
+}
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Waits until at most PENDING commits are still running. `d` is the accumulator that is then ready.
@@ -169,14 +187,26 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
       " mov.b32 %0, {low, high};}" : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
   return four;
 }
-// Two FP8 values as two 16-bit ones. It is exact, and NaN stays NaN.
-template <Type FROM, Type TO>
-DEVICE u32 widen_pair(u16 narrow) {
-  u32 halves;
-  if constexpr (FROM == FLOAT8_E4M3FN) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(narrow));
-  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(narrow));
-  if constexpr (TO == FLOAT16) return halves;
+// Four numbers from 0 to 255, each given times 2^-24, rounded to bytes: they are fp16 subnormals. A negative one
+// gives 0, and NaN gives 255.
+DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+  u32 low, high;
+  asm("cvt.rn.relu.f16x2.f32 %0, %3, %2; cvt.rn.relu.f16x2.f32 %1, %5, %4;" : "=&r"(low), "=r"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return __byte_perm(low, high, 0x6420);
+}
+DEVICE u32 halves_to_bfloats(u32 halves) {
   float low, high;
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(low), "=f"(high) : "r"(halves));
   return pack<BFLOAT16>(low, high);
+}
+// Four FP8 values as four 16-bit ones. It is exact, and NaN stays NaN.
+template <Type FROM, Type TO>
+DEVICE uint2 widen_four(u32 narrow) {
+  uint2 wide;
+  if constexpr (FROM == FLOAT8_E4M3FN)
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
+        : "=r"(wide.x), "=r"(wide.y) : "r"(narrow));
+  else
+    wide = {__byte_perm(narrow, 0, 0x1404), __byte_perm(narrow, 0, 0x3424)};  // e5m2 is the top of an fp16
+  return TO == FLOAT16 ? wide : uint2{halves_to_bfloats(wide.x), halves_to_bfloats(wide.y)};
 }

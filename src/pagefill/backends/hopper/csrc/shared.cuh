@@ -27,6 +27,7 @@ struct Ring {
   DEVICE u32 empty() const { return full() + 8; }
 
   DEVICE void await_full() const { await_phase(full(), parity); }
+  DEVICE void await_full_after(float x) const { await_phase_after(full(), parity, x); }
   DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
   DEVICE void advance() {
     const bool wraps = DEPTH == 1 || int(stage) == DEPTH - 1;
@@ -38,12 +39,13 @@ struct Ring {
     return ahead;
   }
   // Every lane's reads must be over: the tensor cores' are once awaited, ordinary ones after a __syncwarp.
-  DEVICE void release() { arrive_if(lane() == 0, empty()), advance(); }
+  DEVICE void release() { release_if(true), advance(); }
+  DEVICE void release_if(bool wanted) const { arrive_if(wanted && lane() == 0, empty()); }
 };
 
 template <class First, class Second>
-DEVICE void await_both(const First& first, const Second& second, float after = 0) {
-  await_phases(first.full(), first.parity, second.full(), second.parity, after);
+DEVICE void await_both(const First& first, const Second& second) {
+  await_phases(first.full(), first.parity, second.full(), second.parity);
 }
 
 // What consumers need to know of each key of a tile, beyond K and V.
