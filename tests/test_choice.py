@@ -100,18 +100,18 @@ def test_the_capture_id_is_asked_for_only_in_a_capture(monkeypatch):
 def test_no_tokens_need_no_plan(backend, path):
     call = build(Case(requests=[(0, 20)]), backend.device)
     batch = call.batch()
-    out, lse = layer(call, batch, return_lse=True, path=path)
+    out, lse = layer(call, batch, return_lse=True, backend=backend.name, path=path)
     assert (out.shape, lse.shape, batch._derived) == ((0, 4, 64), (0, 4), {})
 
 
 def test_the_check_switch_reads_the_table_at_every_call(backend, monkeypatch):
     call = build(SMALL, backend.device)
     batch = call.batch()
-    layer(call, batch)
+    layer(call, batch, backend=backend.name)
     call.table["block_table"][1, 0] = 999
     monkeypatch.setenv("PAGEFILL_CHECK", "1")
     with pytest.raises(PagefillError, match=r"block_table\[1, 0\] is 999, in request 1"):
-        layer(call, batch)
+        layer(call, batch, backend=backend.name)
 
 
 def test_remembered_checks_are_bounded(monkeypatch):

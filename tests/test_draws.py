@@ -27,7 +27,7 @@ TUNED_SIZES = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256)]
 def test_a_drawn_case(backend, seed):
     rng = random.Random(seed)
     check(
-        draw_case(rng, backend.name == "cpu").but(seed=seed),
+        draw_case(rng, backend.device.type == "cpu").but(seed=seed),
         backend,
         rng.choice(["direct", "direct", "gather"]),
     )

@@ -104,6 +104,7 @@ def backend_on_cpu(chip="sm_90", multiprocessors=4):
     with (
         interpreted(),
         np.errstate(all="ignore"),
+        mock.patch.object(interpreter, "_patch_lang_core", _patch_core),
         mock.patch.object(backends, "_unavailable", unavailable),
         mock.patch.object(chips, "of_device", lambda _: (chips.named(chip), multiprocessors)),
         mock.patch.object(
@@ -131,6 +132,15 @@ _DTYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e4b8": torch.float8_e4m3fnuz,
 }
+
+
+def _patch_core(language, scope, patch=interpreter._patch_lang_core):
+    """Its list of types lacks e4m3fnuz."""
+    patch(language, scope)
+    to_ir = tl.dtype.to_ir
+    scope.set_attr(
+        tl.dtype, "to_ir", lambda self, builder: self if self.is_fp8e4b8() else to_ir(self, builder)
+    )
 
 
 def _numbers(handle):

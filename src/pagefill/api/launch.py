@@ -11,11 +11,13 @@ from pagefill.api.checks import check_batch
 from pagefill.api.choice import Choice, Setting, choose
 from pagefill.api.gathered import Gatherer, gathered_table
 from pagefill.api.indices import Indices, check_kept, kept_indices
+from pagefill.api.layer import Layer
 from pagefill.api.place import HOST, Place, is_capturing, made_current, place_of
 from pagefill.api.shared import device_table, kept
 from pagefill.backends.base import Kernel
 from pagefill.batch import Batch
 from pagefill.contents import check_table
+from pagefill.errors import MissingBuild
 from pagefill.problem import Operands, Packing
 from pagefill.scales import Scale
 from pagefill.table import Table
@@ -89,7 +91,13 @@ def attend(
             check_kept(batch, cache, gatherer.route, gatherer.indices, problem.device, place)
         k, v, k_scale, v_scale = gatherer(k, v, k_scale, v_scale)
     operands = Operands(q, k, v, out, lse, scale, softcap, sink_logits, slopes, q_scale, k_scale, v_scale)
-    kernel.run(operands, table, plan, scratch)
+    try:
+        kernel.run(operands, table, plan, scratch)
+    except MissingBuild:
+        raise MissingBuild(
+            f"PAGEFILL_NO_JIT is set, and the kernel cache lacks [{kernel.build}]. To build it, run: "
+            f"pagefill warm --backend {setting.backend} {Layer.of(problem).flags()}"
+        ) from None
     return out, lse
 
 

@@ -49,7 +49,9 @@ class Layer(NamedTuple):
             cache.heads,
             cache.head_size,
             cache.value_size,
-            *map(dtype_name, (problem.q_dtype, cache.dtype, problem.out_dtype)),  # type: ignore[arg-type]
+            dtype_name(problem.q_dtype),
+            dtype_name(cache.dtype),
+            dtype_name(problem.out_dtype),
             page_size=cache.page_size,
             layout="vectorized" if cache.layout == "vectorized" else "linear",
             table=problem.form,

@@ -29,7 +29,7 @@ def choose(name: str, device: torch.device) -> tuple[str, str]:
         if (why := _unavailable(name, device)) is not None:
             raise PagefillError(f"backend is {name!r}, which cannot run on {device}: {why}")
         return name, f"backend={name!r} was asked for"
-    refusals = []
+    refusals: list[str] = []
     for candidate in NAMES:
         if (why := _unavailable(candidate, device)) is None:
             if candidate == "triton" and _is_hopper(device):

@@ -19,7 +19,7 @@ def read_layers(path: Path) -> list[dict[str, Any]]:
 
 def _layers(config: dict[str, Any]) -> list[dict[str, Any]]:
     heads = int(config["num_attention_heads"])
-    common = {
+    common: dict[str, Any] = {
         "q_heads": heads,
         "kv_heads": 1 if config.get("multi_query") else int(config.get("num_key_value_heads") or heads),
         "head_size": int(config.get("head_dim") or config["hidden_size"] // heads),
@@ -36,7 +36,7 @@ def _layers(config: dict[str, Any]) -> list[dict[str, Any]]:
             common | expanded | {"kv_heads": heads},
             common | {"kv_heads": 1, "head_size": rank + rope, "value_size": rank},
         ]
-    kinds = {
+    kinds: dict[str, dict[str, Any]] = {
         "full_attention": {},
         "sliding_attention": {"window": True},
         "chunked_attention": {"rule": "key_ranges"},

@@ -102,7 +102,8 @@ def layers_of(arguments: argparse.Namespace) -> Iterator[Layer]:
         kv_heads = fields.get("kv_heads", heads)
         if heads % tp or (kv_heads % tp and tp % kv_heads):
             raise refusal("--tp", tp, f"a count that shares out {heads} query and {kv_heads} KV heads evenly")
-        yield Layer(**fields | {"q_heads": heads // tp, "kv_heads": max(kv_heads // tp, 1)})
+        fields.update(q_heads=heads // tp, kv_heads=max(kv_heads // tp, 1))
+        yield Layer(**fields)
 
 
 def _target(arguments: argparse.Namespace) -> tuple[str, str, bool]:
@@ -126,9 +127,9 @@ def _jobs(layer: Layer, backend: str, chip: str, paths: list[str]) -> Iterator[J
     if source.alignment < source.cache.dtype.itemsize or source.out_alignment < source.out_dtype.itemsize:
         raise refusal("--alignment or --out-alignment", "less than an element", "a whole number of elements")
     problems = [source] * ("direct" in paths)
-    if "gather" in paths:  # the copy is aligned afresh, so only q's alignment is left, and that may be better
-        alignments = {source.alignment, layer.alignment and VECTOR_BYTES} - {None}
-        problems += [gathered_problem(source, Sharing(size), 1024) for size in alignments if size]
+    if "gather" in paths:  # the copy is aligned afresh, and q may be better aligned than the cache was
+        q_alignments = sorted({source.alignment, VECTOR_BYTES})
+        problems += [gathered_problem(source, Sharing(size), 1024) for size in q_alignments]
     for problem in problems:
         yield _hopper_job(problem, source) if backend == "hopper" else _triton_job(problem, source, chip)
 

@@ -64,7 +64,7 @@ def load(build: Build, tiling: Tiling, chip: Chip, device_index: int) -> Binarie
 
 
 def _compile(kernel: Any, build: Build | MergeBuild, chip: Chip, options: dict[str, Any]) -> Any:
-    constant = build._make(map(tl.constexpr, build))  # Triton does not wrap the fields that it reads
+    constant = type(build)(*map(tl.constexpr, build))  # Triton does not wrap the fields that it reads
     source = (_CachedSource if env.forbids_jit() else ASTSource)(
         kernel, {"a": SIGNATURE, "B": "constexpr"}, {"B": constant}
     )

@@ -65,7 +65,7 @@ def walk(a: Args, item: Item, rows: Packed, column: tl.tensor, B: tl.constexpr) 
         high = clip(solid_stop, first, stop)
         state = solid_tiles(a, item, q, state, first, high, column, B)
         state = masked_steps(a, item, rows, q, state, high, stop, 0, 0, column, B)
-    return state
+    return state  # type: ignore[no-any-return]
 
 
 @inline

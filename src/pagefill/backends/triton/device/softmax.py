@@ -94,7 +94,7 @@ def close_softmax(
     reference, total = state.reference, state.total
     norm = tl.full([B.tile_rows], a.value_factor, tl.float32)
     if B.v_scale == "head":
-        norm *= tl.load(number_at(a.v_scale, 0, item.head))
+        norm *= tl.load(number_at(a.v_scale, 0, item.head), item.kv_len > 0, other=1.0)
     if B.sink_logits:  # a key with no value, which only the first part has
         first = tl.load(item.record + RECORD.FIRST_STEP) == 0
         sink = tl.load(pointer(a.sink_logits, tl.float32, 4) + rows.q_head, first, other=-math.inf) * LOG2E
