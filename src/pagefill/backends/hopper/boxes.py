@@ -13,10 +13,16 @@ from pagefill.jit.driver import MapShape
 from pagefill.problem import Problem
 
 
+class Map(NamedTuple):
+    shape: MapShape
+    steps: tuple[int, ...]
+    """Along the axis of offsets: from page to page, from box to box within a page, and from head to head."""
+
+
 class Boxes(NamedTuple):
     keys: int
-    k: MapShape
-    v: MapShape
+    k: Map
+    v: Map
 
 
 def adjacent_keys(problem: Problem) -> int:
@@ -42,15 +48,15 @@ def choose_boxes(problem: Problem, tiling: Tiling) -> Boxes | None:
         k_axes = [(128, 128, 1), (k_bytes // 16, depth * size // 16, cache.page_size * 16), (keys // 8,) * 2 + (128,)]
         v_axes = [(128, 128, 1), (cache.value_size // 8, width // 8, 128)]
         v_axes.append((keys // grain, keys // grain, cache.value_size * 16))
-        k = _shape(problem, cache.k_strides, [*k_axes, (1, 1, 128)], 16, keys)
-        v = _shape(problem, cache.v_strides, [*v_axes, (1, 1, 128)], v_bytes, keys)
+        k = _map(problem, cache.k_strides, [*k_axes, (1, 1, 128)], 16, keys)
+        v = _map(problem, cache.v_strides, [*v_axes, (1, 1, 128)], v_bytes, keys)
     else:
         k = _linear(problem, cache.k_strides, k_bytes, k_bytes, keys)
         v = _linear(problem, cache.v_strides, v_bytes, width * size, keys)
     return Boxes(keys, k, v) if k and v else None
 
 
-def _linear(problem: Problem, strides: Strides, row_bytes: int, tile_bytes: int, keys: int) -> MapShape | None:
+def _linear(problem: Problem, strides: Strides, row_bytes: int, tile_bytes: int, keys: int) -> Map | None:
     cache = problem.cache
     pitch = (strides.page if cache.page_size == 1 else strides.row) * cache.dtype.itemsize
     # A box is clipped only at the end of an axis, so only a row of one slab can stop short of a whole one.
@@ -58,22 +64,23 @@ def _linear(problem: Problem, strides: Strides, row_bytes: int, tile_bytes: int,
         return None
     slabs = (-(-row_bytes // 128), -(-tile_bytes // 128), 128)
     axes = [(min(row_bytes, 128), 128, 1), (8, 8, pitch), slabs, (keys // 8, keys // 8, 8 * pitch)]
-    return _shape(problem, strides, axes, pitch, keys)
+    return _map(problem, strides, axes, pitch, keys)
 
 
-def _shape(
+def _map(
     problem: Problem, strides: Strides, axes: list[tuple[int, int, int]], key_pitch: int, keys: int
-) -> MapShape | None:
+) -> Map | None:
     """Add the axis of offsets to four of (size, size in the box, stride). Boxes start `key_pitch` a key apart."""
     cache, size = problem.cache, problem.cache.dtype.itemsize
     moves = [
         (cache.pages - 1, strides.page * size),
-        (cache.heads - 1, strides.head * size),
         ((cache.page_size - 1) // keys, keys * key_pitch),
+        (cache.heads - 1, strides.head * size),
     ]
     common = math.gcd(2**20, *(stride for count, stride in moves if count))
     offsets = sum(count * stride for count, stride in moves) // common + 1
     if common < 16 or offsets > 2**31 or any(stride >= 2**40 for _, _, stride in axes):
         return None
     sizes, box, byte_strides = zip(*axes, (offsets, 1, common), strict=True)
-    return MapShape(sizes, byte_strides[1:], box, swizzled=cache.layout != "vectorized")
+    shape = MapShape(sizes, byte_strides[1:], box, swizzled=cache.layout != "vectorized")
+    return Map(shape, tuple(stride // common if count else 0 for count, stride in moves))

@@ -21,8 +21,8 @@ _LOG2E = math.log2(math.e)
 _MOST_LAYERS = 1024
 
 # args.cuh's Args, padded to its alignment. Fields that seldom change come packed: maps, pools, views, counts.
-ARGUMENTS = struct.Struct("256s 3q 3q 80s 3q 6q 128s 20s 3f 24x")
-_POOLS = struct.Struct("5q 5q")
+ARGUMENTS = struct.Struct("256s 3q 3q 96s q 2I 6q 128s 20s 3f 16x")
+_POOLS = struct.Struct("4q 3I 4x 4q 3I 4x")
 _VIEWS = struct.Struct("4q 4q 4q 4q")
 _COUNTS = struct.Struct("5i")
 _NO_NUMBERS = (0, 0, 0, 0)
@@ -53,9 +53,9 @@ class HopperKernel:
         self._partial_rows = 0 if problem.invariant else partial_slots(self._workers) * tiling.tile_rows
         self.scratch_key = ("hopper", self._partial_rows, cache.value_size)
 
-        k_shift, v_shift = (m.strides[-1].bit_length() - 1 for m in (boxes.k, boxes.v)) if boxes else (0, 0)
-        self._k_strides = (*(stride * size for stride in cache.k_strides), k_shift)
-        self._v_strides = (*(stride * size for stride in cache.v_strides), v_shift)
+        k_steps, v_steps = (boxes.k.steps, boxes.v.steps) if boxes else ((0, 0, 0), (0, 0, 0))
+        self._k_strides = (*(stride * size for stride in cache.k_strides), *k_steps)
+        self._v_strides = (*(stride * size for stride in cache.v_strides), *v_steps)
         masking = problem.masking
         self._counts = _COUNTS.pack(
             cache.heads, cache.pages, masking.left, masking.right, masking.sink_tokens
@@ -115,7 +115,7 @@ class HopperKernel:
     def _describe_layer(self, k_at: int, v_at: int) -> tuple[bytes, bytes]:
         """The tensor maps and the pools of K and V at these addresses."""
         boxes = self._boxes
-        maps = driver.tensor_map(k_at, boxes.k) + driver.tensor_map(v_at, boxes.v) if boxes else b""
+        maps = driver.tensor_map(k_at, boxes.k.shape) + driver.tensor_map(v_at, boxes.v.shape) if boxes else b""
         layer = maps, _POOLS.pack(k_at, *self._k_strides, v_at, *self._v_strides)
         if len(self._layers) >= _MOST_LAYERS:
             self._layers.clear()

@@ -28,7 +28,6 @@ class Tiling(NamedTuple):
     folds: bool
     """Whether the loop is folded.cuh's rather than overlapped.cuh's."""
     fold_width: int
-    pipelined: bool
     lazy: bool
     """Whether solid tiles skip the maximum. A tile may then be redone, so its K is held longer."""
     producer_registers: int
@@ -83,7 +82,6 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         q_in_registers=holds_q,
         folds=folds,
         fold_width=128 if own_width % 128 == 0 and keys == 128 else 64,
-        pipelined=False,
         lazy=not (folds or _notes(problem) or problem.alibi) and stages > 2,  # ALiBi always outgrows its peak
         producer_registers=32 if three else 56 if roomy else 40,
     )

@@ -15,7 +15,7 @@ struct Tokens {
 struct Pool {
   const char* data;
   i64 page, row, head;
-  i64 box_shift;  // the tensor map's last axis counts units of 2^box_shift bytes
+  struct { u32 page, box, head, unused; } mapped;  // the same strides along the tensor map's last axis
 };
 
 // A view of fp32 numbers with up to three axes, the last of which is the head. Strides are in elements.
@@ -34,7 +34,7 @@ struct Args {
   Tokens q, out;
   Pool k, v;
   const char* entries;
-  i64 entry_bytes, entry_stride;  // in bytes; the low word of an int64 entry is read
+  u32 entry_bytes, entry_stride;  // in bytes; the low word of an int64 entry is read
   const Plan* plan;
   Counters* counters;
   float* partial_out;  // [slots, TILE_ROWS, VALUE_SIZE]

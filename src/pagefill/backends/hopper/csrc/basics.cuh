@@ -19,6 +19,7 @@ enum ScaleKind { NUMBER, HEAD, TOKEN };
 constexpr int bytes_of(Type type) { return type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int min_of(int a, int b) { return a < b ? a : b; }
+constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 template <bool CONDITION, class Yes, class No> struct Choice { using Result = Yes; };

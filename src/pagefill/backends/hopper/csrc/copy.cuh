@@ -17,22 +17,26 @@ struct Share {
   static DEVICE bool i_have_one() { return lane() < SIZE && (4 * SIZE == ROWS || mine() < ROWS); }
   static DEVICE bool warp_has(int i) { return i < SIZE && (4 * SIZE == ROWS || uniform(first()) + i < ROWS); }
 };
-using KeyShare = Share<TILE_KEYS, VECTORIZED ? KEYS_A_CHUNK : 4>;
+using KeyShare = Share<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED ? KEYS_A_CHUNK : 8>;
 
 // Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row.
-template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16, bool HOT = false>
+template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16>
 DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   constexpr int PIECE = ALIGNMENT >= 16 && ROW_BYTES % 16 == 0 ? 16 : 8, LANES = 128 / PIECE;
-  const u32 byte = lane() % LANES * PIECE;
+  constexpr int AT_ONCE = 32 / LANES;  // rows
+  const u32 byte = lane() % LANES * PIECE, my_row = lane() / LANES;
   data += byte / 16 * CHUNK_STRIDE + byte % 16;
-#pragma unroll(HOT ? 4 : 1)
-  for (int i = 0; i < Rows::SIZE; i += 32 / LANES) {
-    if (!Rows::warp_has(i)) break;
-    const u32 row = i + lane() / LANES, to = tile + Tile::at(Rows::first() + row, byte / 16) + byte % 16;
-    const i64 offset = __shfl_sync(ALL_LANES, my_offset, row);
-    UNROLL for (int slab = 0; slab * 128 < ROW_BYTES; slab++)
-      if (slab * 128 + byte < ROW_BYTES)
-        copy_async<PIECE>(to + slab * 1024, data + offset + slab * 8ll * CHUNK_STRIDE, offset < 0 ? 0 : PIECE);
+  u32 to[8 / AT_ONCE];  // places repeat every 8 rows
+  UNROLL for (int i = 0; i < 8; i += AT_ONCE) to[i / AT_ONCE] = opaque(tile + Tile::at(Rows::first() + i + my_row, byte / 16) + byte % 16);
+#pragma unroll(PRODUCER_REGISTERS > 32 && PIECE == 16 ? 2 : 1)
+  for (int octet = 0; Rows::warp_has(8 * octet); octet++) {
+    UNROLL for (int i = 0; i < 8; i += AT_ONCE) {
+      const i64 offset = __shfl_sync(ALL_LANES, my_offset, 8 * octet + i + my_row);
+      const char* from = data + offset;
+      UNROLL for (int slab = 0; slab * 128 < ROW_BYTES; slab++)
+        if (slab * 128 + byte < ROW_BYTES)
+          copy_async<PIECE>(to[i / AT_ONCE] + octet * Tile::OCTET + slab * 1024, from + slab * 8ll * CHUNK_STRIDE, offset >= 0);
+    }
   }
 }
 
@@ -48,7 +52,7 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
       const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
       UNROLL for (int first = 0; first < VALUE_SIZE; first += 32)
         if (const u32 channel = first + lane(); channel < VALUE_SIZE)
-          copy_async<16>(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
+          copy_start_async(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
     } else {
       const u32 key = lane() % KEYS_A_CHUNK;
       const i64 offset = __shfl_sync(ALL_LANES, my_offset, i + key);
@@ -62,10 +66,15 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   }
 }
 
-// A tile whose keys are all seen, BOX keys a bulk copy. The thread that has a box's first key starts it.
+// A tile whose keys are all seen, BOX keys a bulk copy. The warp that has a box's first key starts it.
 template <class Tile>
 DEVICE void copy_boxes(u32 tile, const TensorMap& map, int my_coordinate, u32 barrier) {
-  if (threadIdx.x == 0) expect_bytes(barrier, Tile::BYTES);
-  if (KeyShare::i_have_one() && KeyShare::mine() % (BOX ? BOX : 1) == 0)
-    copy_box(tile + KeyShare::mine() * (Tile::BYTES / TILE_KEYS), map, my_coordinate, barrier);
+  constexpr int KEYS = BOX ? BOX : 1;
+  const u32 first = uniform(KeyShare::first());
+  UNROLL for (int i = 0; i < KeyShare::SIZE; i += gcd(KEYS, KeyShare::SIZE)) {
+    const int coordinate = __shfl_sync(ALL_LANES, my_coordinate, i);
+    if (KeyShare::warp_has(i) && (KeyShare::SIZE % KEYS == 0 || (first + i) % KEYS == 0))
+      copy_box(tile + (first + i) * (Tile::BYTES / TILE_KEYS), map, coordinate, barrier);
+  }
+  arrive_expecting(barrier, Tile::BYTES / 4);
 }

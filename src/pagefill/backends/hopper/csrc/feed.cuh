@@ -1,8 +1,8 @@
 // The way of K and of V from the cache to the consumers.
 #pragma once
 #include "convert.cuh"
-#include "copy.cuh"
 #include "shared.cuh"
+#include "table.cuh"
 
 struct Keys {
   using Stored = StoredKeyTile;
@@ -12,9 +12,9 @@ struct Keys {
 
   static DEVICE const Pool& pool(const Args& a) { return a.k; }
   static DEVICE const TensorMap& map(const Args& a) { return a.k_map; }
-  static DEVICE void copy(u32 tile, const char* data, i64 offset, u32 barrier) {
-    copy_rows<Stored, KeyShare, HEAD_SIZE * KV_BYTES, VECTORIZED ? PAGE_SIZE * 16 : 16, BOX == 0>(tile, data, offset);
-    arrive_after_copies(barrier);
+  static DEVICE void copy(const Args& a, u32 tile, const Place& place) {
+    const i64 offset = place.offset(a.k, place.row * (VECTORIZED ? 16 : a.k.row));
+    copy_rows<Stored, KeyShare, HEAD_SIZE * KV_BYTES, VECTORIZED ? PAGE_SIZE * 16 : 16>(tile, a.k.data, offset);
   }
   static DEVICE void convert(u32 from, u32 to) { widen<Stored, KeyTile>(from, to); }
 };
@@ -27,13 +27,12 @@ struct Values {
 
   static DEVICE const Pool& pool(const Args& a) { return a.v; }
   static DEVICE const TensorMap& map(const Args& a) { return a.v_map; }
-  static DEVICE void copy(u32 tile, const char* data, i64 offset, u32 barrier) {
+  static DEVICE void copy(const Args& a, u32 tile, const Place& place) {
     if constexpr (VECTORIZED) {
-      copy_channels<Stored>(tile, data, offset);
-      arrive_after_copies_and_stores(barrier);
+      const i64 in_page = place.row / KEYS_A_CHUNK * (VALUE_SIZE * 16ll) + place.row % KEYS_A_CHUNK * KV_BYTES;
+      copy_channels<Stored>(tile, a.v.data, place.offset(a.v, in_page));
     } else {
-      copy_rows<Stored, KeyShare, VALUE_SIZE * KV_BYTES, 16, BOX == 0>(tile, data, offset);
-      arrive_after_copies(barrier);
+      copy_rows<Stored, KeyShare, VALUE_SIZE * KV_BYTES>(tile, a.v.data, place.offset(a.v, place.row * a.v.row));
     }
   }
   static DEVICE void convert(u32 from, u32 to) {
@@ -43,12 +42,6 @@ struct Values {
   }
 };
 
-// One thread's part in loading a tile.
-struct Load {
-  i64 offset;
-  bool whole;
-};
-
 // Tiles that need converting land in a ring of their own, and each is converted while the next is on its way.
 template <class Side>
 struct Feed {
@@ -56,13 +49,13 @@ struct Feed {
   typename Side::StoredRing landing;  // at the tile to convert next
   bool waiting = false;               // whether there is one
 
-  DEVICE void send(const Args& a, Load load) {
+  DEVICE void send(const Args& a, const Place& place) {
     if constexpr (Side::CONVERTS) {
-      fill(a, waiting ? landing.next() : landing, load);
+      fill(a, waiting ? landing.next() : landing, place);
       flush();
       waiting = true;
     } else {
-      fill(a, ready, load);
+      fill(a, ready, place);
       ready.advance();
     }
   }
@@ -72,18 +65,18 @@ struct Feed {
     landing.await_full(), ready.await_empty();
     Side::convert(landing.tile(), ready.tile());
     fence_for_tensor_cores();
-    arrive(ready.full()), ready.advance();
-    __syncwarp(), landing.release();
+    arrive_together(ready.full()), ready.advance();
+    landing.release();
   }
 
   template <class AnyRing>
-  static DEVICE void fill(const Args& a, const AnyRing& ring, Load load) {
+  static DEVICE void fill(const Args& a, const AnyRing& ring, const Place& place) {
     ring.await_empty();
-    if (BOX && load.whole) {
-      copy_boxes<typename Side::Stored>(ring.tile(), Side::map(a), load.offset >> Side::pool(a).box_shift, ring.full());
-      arrive(ring.full());
+    if (BOX && place.whole) {
+      copy_boxes<typename Side::Stored>(ring.tile(), Side::map(a), place.coordinate(Side::pool(a)), ring.full());
     } else {
-      Side::copy(ring.tile(), Side::pool(a).data, load.offset, ring.full());
+      Side::copy(a, ring.tile(), place);
+      arrive_after_copies(ring.full());
     }
   }
 };

@@ -31,12 +31,13 @@ struct Folded : Consumer {
   WeightFragment p;
   PerRow gain;  // of the weights in `p`, against the peak
 
+  template <bool CRUISING>
   DEVICE void weigh(const Walk& walk) {
     ScoreFragment s;
-    keys.await_full(), order_copies<CONVERTS_KEYS>(walk.whole());
+    keys.await_full(), order_copies<CONVERTS_KEYS>(CRUISING || walk.whole());
     start_scores(s, queries, keys.tile(), seat), await_products<0>(s);
-    release_keys(walk.at_last());
-    score(s, walk, walk.solid());
+    release_keys(!CRUISING && walk.at_last());
+    score(s, walk, CRUISING || walk.solid());
 
     const PerRow multiplier = scores.multiplier(a), top = row_max(s);
     PerRow highest, reference;
@@ -75,32 +76,27 @@ struct Folded : Consumer {
 
   // O += gain * P V, FOLD_WIDTH columns at a time. The denominator sums the weights as they were rounded, which
   // cancels most of that rounding; once they carry V's scales they cannot serve.
-  DEVICE void fold(const Walk& walk) {
-    constexpr int PARTS = OWN_WIDTH / FOLD_WIDTH;
-    float products[2][FOLD_WIDTH / 2], sums[4];
-    const auto start = [&](int part) {
-      start_values<false>(products[part % (1 + PIPELINED)], p, values.tile(), seat.first_column() + part * FOLD_WIDTH,
-                          !KEYED_V && part == 0 ? &sums : nullptr, part > 1 && PIPELINED ? opaque(0) : 0);
-    };
-    values.await_full(), order_copies<CONVERTS_VALUES>(walk.whole());
-    if (PIPELINED) start(0);
-    UNROLL for (int part = 0; part < PARTS; part++) {
-      auto& product = products[part % (1 + PIPELINED)];
-      if (part + PIPELINED < PARTS) start(part + PIPELINED);
-      if (PIPELINED && part + 1 < PARTS) await_products<1>(product);
+  DEVICE void fold(bool whole) {
+    values.await_full(), order_copies<CONVERTS_VALUES>(whole);
+    UNROLL for (int column = 0; column < OWN_WIDTH; column += FOLD_WIDTH) {
+      float product[FOLD_WIDTH / 2], sums[4];
+      start_values<false>(product, p, values.tile(), seat.first_column() + column);
+      const bool last = column + FOLD_WIDTH == OWN_WIDTH, sums_too = last && !KEYED_V;
+      if (sums_too) start_sums(sums, p), await_products<1>(product);
       else await_products<0>(product);
-      if (part + 1 == PARTS) values.release();
-      if (!KEYED_V && part == 0) pin(sums), add_to_sum({sums[0] / 4, sums[2] / 4});  // each lane of a quad has it all
-      float* columns = o + part * FOLD_WIDTH / 2;
-      UNROLL for (int i = 0; i < FOLD_WIDTH / 2; i++) columns[i] = fmaf(product[i], gain[row_of(i)], columns[i]);
+      if (last) values.release();
+      UNROLL for (int i = 0; i < FOLD_WIDTH / 2; i++) o[column / 2 + i] = fmaf(product[i], gain[row_of(i)], o[column / 2 + i]);
+      if (sums_too) await_products<0>(sums), add_to_sum({sums[0] / 4, sums[2] / 4});  // each lane of a quad has it all
     }
   }
 
-  // Attends to this item, and leaves `walk` at the next.
+  // Attends to this item, and leaves `walk` at the next. Runs of solid tiles have a loop with fewer branches.
   DEVICE void attend(Walk& walk) {
     open(), take_turn(true), pass_turn(true);
-    ROLLED do weigh(walk), fold(walk), walk.step++;
-    while (!walk.done());
+    ROLLED do {
+      ROLLED for (const int stop = walk.step + walk.solid_run(); walk.step < stop; walk.step++) weigh<true>(walk), fold(true);
+      weigh<false>(walk), fold(walk.whole()), walk.step++;
+    } while (!walk.done());
     finish(a, item(), seat, o, softmax);
     walk = receive();
   }

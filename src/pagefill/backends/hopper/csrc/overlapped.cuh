@@ -19,7 +19,7 @@ struct Overlapped : Consumer {
   // among the rest.
   template <class Pause>
   DEVICE PerRow weigh(Pause pause) {
-    constexpr int MEANWHILE = min_of(TILE_KEYS / 2, round_up(TILE_KEYS * OWN_WIDTH / 512, 4));
+    constexpr int MEANWHILE = min_of(TILE_KEYS / 2, round_up(TILE_KEYS * OWN_WIDTH / 600, 4));
     exponentiate<0, MEANWHILE>(s, scores.multiplier(a), softmax.peak);
     const PerRow so_far = own_sum<MEANWHILE>(s);
     pause(fminf(so_far[0], so_far[1]));

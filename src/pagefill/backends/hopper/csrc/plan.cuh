@@ -51,7 +51,7 @@ struct Row {
 
 // An item's walk over its key tiles. Its values are the same in every lane, and ptxas is told so.
 struct Walk {
-  int step, stop, sink_steps, gap, solid_start, solid_stop, seen_start, seen_stop;
+  int step, stop, sink_steps, gap, solid_start, solid_stop, seen_start, kv_len;
 
   DEVICE explicit Walk(const Item& item)
       : step(uniform(item.first_step)),
@@ -61,7 +61,7 @@ struct Walk {
         solid_start(WINDOWED || RULE != NONE ? uniform(item.solid_start) : 0),
         solid_stop(uniform(item.solid_stop)),
         seen_start(WINDOWED ? uniform(item.seen_start) : 0),
-        seen_stop(uniform(item.seen_stop)) {}
+        kv_len(uniform(item.kv_len)) {}
 
   DEVICE bool done() const { return step >= stop; }
   DEVICE bool at_last() const { return step + 1 == stop; }
@@ -74,8 +74,9 @@ struct Walk {
     const int last = WINDOWED && step < sink_steps ? min(sink_steps, stop - 1) : stop - 1;
     return solid() ? min(last - step, solid_stop - tile()) : 0;
   }
-  // Every key of the tile is seen by some query, so it can be loaded as it lies.
+  // Every key of the tile is seen by some query, so it can be loaded as it lies. Without a rule, a key past those
+  // that these rows see is a later query's own.
   DEVICE bool whole() const {
-    return RULE == NONE ? seen_start <= first_key() && first_key() + TILE_KEYS <= seen_stop : solid();
+    return RULE == NONE ? seen_start <= first_key() && first_key() + TILE_KEYS <= kv_len : solid();
   }
 };

@@ -1,7 +1,6 @@
 // The producer warpgroup: takes items from the queue and loads what the consumers will need for them.
 #pragma once
 #include "feed.cuh"
-#include "table.cuh"
 
 // Every item is drawn from the queue, the first too. So all work is held by blocks that are running, and a
 // block can wait for the others' results even if the whole grid is not resident.
@@ -23,7 +22,7 @@ DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
 
 DEVICE void send_queries(const Args& a, const Item& item, QueryRing& ring) {
   constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
-  using Rows = Share<ROWS, 4>;
+  using Rows = Share<ROWS, 8>;
   ring.await_empty();
   ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
     const Row row(item, item.head, first + Rows::mine());
@@ -40,8 +39,8 @@ struct Note {
   int position;
 
   DEVICE Note(const Args& a, const Item& item, const Place& place, int key) {
-    if constexpr (KEYED_K) k_scale = load_if(place.seen, a.k_scale.at(place.page, place.row, item.head), 0.f);
-    if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page, place.row, item.head), 0.f);
+    if constexpr (KEYED_K) k_scale = load_if(place.seen, a.k_scale.at(place.page, place.row, place.head), 0.f);
+    if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page, place.row, place.head), 0.f);
     if constexpr (KEYED_POSITIONS)
       position = place.seen && key >= item.prefix() ? a.plan->sight(item.q_start + key - item.prefix()).position : key;
   }
@@ -53,43 +52,45 @@ struct Note {
       if constexpr (KEYED_V) in_shared<float>(mine + Notes::V_SCALES) = v_scale;
       if constexpr (KEYED_POSITIONS) in_shared<int>(mine + Notes::POSITIONS) = position;
     }
-    arrive(ring.full());
+    arrive_together(ring.full());
     ring.advance();
   }
 };
 
 // Tiles are sent in the order in which consumers use them, so a full ring never holds up a tile that is needed
-// sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries follow the
-// item's first tiles, since their one stage may be in use until the item before has ended.
+// sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries that stay
+// in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
 DEVICE void produce(const Args& a, int ticket) {
   Feed<Keys> keys;
   Feed<Values> values;
   QueryRing queries;
   NoteRing notes;
-  Load trailing;
+  Place trailing;
   bool trails = false;
 
   for (u32 n = 0;; n++) {
     const Item& item = announce(a, n, ticket);
     Walk walk(item);
     if (walk.done()) break;
-    u32 entry = look_up(a, item, walk.first_key());
+    const Entries entries(a, item);
+    const u32 head = uniform(item.head);
+    u32 entry = entries.look_up(a, walk.first_key());
+    if constexpr (Q_IN_REGISTERS) send_queries(a, item, queries);
     ROLLED for (bool opens = true; !walk.done(); walk.step++, opens = false) {
-      const Place place(a, item, walk, entry);
+      const Place place(a, item, walk, head, entry);
       const Note note(a, item, place, walk.first_key() + KeyShare::mine());
+      entry = entries.look_up(a, walk.first_key(1));
       if (walk.at_last()) ticket = draw_ticket(a);
-      else entry = look_up(a, item, walk.first_key(1));
 
-      keys.send(a, {place.key_offset(a, item.head), walk.whole()});
-      const Load own{place.value_offset(a, item.head), walk.whole()};
-      if (FOLDS || trails) values.send(a, FOLDS ? own : trailing);
-      trailing = own, trails = !FOLDS;
+      keys.send(a, place);
+      if (FOLDS || trails) values.send(a, FOLDS ? place : trailing);
+      trailing = place, trails = !FOLDS;
       if constexpr (HAS_NOTES) note.send(notes);
-      if (opens) send_queries(a, item, queries);
+      if (!Q_IN_REGISTERS && opens) send_queries(a, item, queries);
     }
   }
   keys.flush();
   if (trails) values.send(a, trailing);
   values.flush();
-  queries.await_empty(), arrive(queries.full());  // shows the consumers the item that has no steps
+  queries.await_empty(), arrive_together(queries.full());  // shows the consumers the item that has no steps
 }

@@ -40,18 +40,22 @@ DEVICE void start_scores(ScoreFragment& s, const Queries& q, u32 keys, Seat seat
   commit_products();
 }
 
-// O = P V or O += P V, for as many columns as O has. With `sums`, also each row's sum of FP8 weights, in every column.
+// O = P V or O += P V, for as many columns as O has.
 template <bool ADDS, int N, class Tile = ValueTile>
-DEVICE void start_values(float (&o)[N], const WeightFragment& p, u32 values, u32 first_column, float (*sums)[4] = nullptr, bool tie = false) {
+DEVICE void start_values(float (&o)[N], const WeightFragment& p, u32 values, u32 first_column) {
   if constexpr (ADDS) pin(o);
   begin_products();
   UNROLL for (int i = 0; i < VALUE_DEPTH; i++) {
-    if constexpr (VALUES_BY_CHANNEL) multiply<false>(o, p + 4 * i, Tile::operand(values, first_column, i), ADDS || tie || i > 0);
+    if constexpr (VALUES_BY_CHANNEL) multiply<false>(o, p + 4 * i, Tile::operand(values, first_column, i), ADDS || i > 0);
     else multiply<true>(o, p + 4 * i, Tile::transposed_operand(values, first_column, i), ADDS || i > 0);
   }
-  if (sums) {
-    const u64 ones = Octets<8, 2>::operand(shared_base() + ONES, 0, 0);
-    UNROLL for (int i = 0; i < VALUE_DEPTH; i++) multiply<false>(*sums, p + 4 * i, ones, i > 0);
-  }
+  commit_products();
+}
+
+// Each row's sum of FP8 weights, in every column.
+DEVICE void start_sums(float (&sums)[4], const WeightFragment& p) {
+  const u64 ones = Octets<8, 2>::operand(shared_base() + ONES, 0, 0);
+  begin_products();
+  UNROLL for (int i = 0; i < VALUE_DEPTH; i++) multiply<false>(sums, p + 4 * i, ones, i > 0);
   commit_products();
 }

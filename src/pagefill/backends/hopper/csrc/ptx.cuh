@@ -7,9 +7,6 @@
 DEVICE void init_barrier(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
-DEVICE void arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
 DEVICE void arrive_if(bool wanted, u32 barrier) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1];}"
                ::"r"(u32(wanted)), "r"(barrier) : "memory");
@@ -30,17 +27,18 @@ DEVICE void await_phase_after(u32 barrier, u32 parity, float x) {
                " SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN; DONE:}"
                ::"r"(barrier), "r"(parity), "f"(x) : "memory");
 }
-DEVICE void expect_bytes(u32 barrier, int bytes) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+// Each of these is one arrival for the whole warp, and all lanes call it.
+// The phase then also waits for that many bytes of bulk copies.
+DEVICE void arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;}"
+               ::"r"(barrier), "r"(bytes) : "memory");
 }
-// Arrives once this thread's `copy_async`s have landed.
+// After the warp's ordinary loads and stores.
+DEVICE void arrive_together(u32 barrier) { __syncwarp(), arrive_if(lane() == 0, barrier); }
+// The phase then also waits for the warp's `copy_async`s to land.
 DEVICE void arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-// The same, and also publishes its ordinary stores.
-DEVICE void arrive_after_copies_and_stores(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-  arrive(barrier);
+  arrive_together(barrier);
 }
 // Orders ordinary stores and `copy_async`s before the tensor cores' reads. Bulk copies need none.
 DEVICE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -61,21 +59,26 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 
 // ---- Global to shared memory ----
 
-// Reads `valid` bytes and fills the rest of the piece with zeros.
+// A piece of 8 or 16 bytes; or, unless `real`, zeros.
 template <int PIECE>
-DEVICE void copy_async(u32 to, const char* from, int valid) {
+DEVICE void copy_async(u32 to, const char* from, bool real) {
   if constexpr (PIECE == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p;}" ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
+}
+// The first `bytes` of a chunk, and zeros for the rest.
+DEVICE void copy_start_async(u32 to, const char* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
-// One box of a rank-5 map, at `offset` along its last axis.
+// One box of a rank-5 map, at `offset` along its last axis. All lanes call it alike, and one starts the copy.
 DEVICE void copy_box(u32 to, const TensorMap& map, int offset, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {0, 0, 0, 0, %2}], [%3];" ::"r"(to), "l"(&map), "r"(offset), "r"(barrier) : "memory");
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff;"
+               " @p cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {0, 0, 0, 0, %2}], [%3];}" ::"r"(to), "l"(&map), "r"(offset), "r"(barrier) : "memory");
 }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

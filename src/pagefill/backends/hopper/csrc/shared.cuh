@@ -11,7 +11,7 @@ DEVICE u32 shared_base() {
   return __cvta_generic_to_shared(shared_memory);
 }
 
-// A cursor on DEPTH stages, each with a barrier for "full", at which all 128 producer threads arrive, and one for
+// A cursor on DEPTH stages, each with a barrier for "full", at which the producer's four warps arrive, and one for
 // "empty", at which each of the READERS warps does. A ring starts where the one BEFORE it ends.
 template <class Before, int STAGE_BYTES, int DEPTH, int READERS = 4 * CONSUMERS>
 struct Ring {
@@ -20,7 +20,7 @@ struct Ring {
   u32 stage = 0, parity = 0;
 
   static DEVICE void init() {
-    UNROLL for (int i = 0; i < 2 * DEPTH; i++) init_barrier(shared_base() + BARRIERS + i * 8, i % 2 ? READERS : 128);
+    UNROLL for (int i = 0; i < 2 * DEPTH; i++) init_barrier(shared_base() + BARRIERS + i * 8, i % 2 ? READERS : 4);
   }
   DEVICE u32 tile() const { return shared_base() + Before::END + stage * STAGE_BYTES; }
   DEVICE u32 full() const { return shared_base() + BARRIERS + stage * 16; }
