@@ -70,7 +70,7 @@ class Build(NamedTuple):
 
     def program(self) -> Program:
         tiling = self.tiling
-        widths = [tiling.tile_keys, tiling.own_width, tiling.fold_width, 8]
+        widths = [tiling.tile_keys, tiling.product_width, tiling.product_width + 8 * tiling.folds]
         constants = self._asdict() | tiling._asdict()
         del constants["tiling"]
         lines = [f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()]

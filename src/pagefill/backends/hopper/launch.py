@@ -37,7 +37,7 @@ class HopperKernel:
         self._boxes = boxes = choose_boxes(problem, tiling)
         self._build = describe_build(problem, tiling, boxes)
         self._function: driver.Function | None = None
-        self._threads = tiling.threads
+        self._threads = 128 * tiling.warpgroups
         self._workers = driver.multiprocessors(problem.device)
         self.planner = Scheduler(
             cache.heads,

@@ -1,5 +1,6 @@
 """Chooses the tile shape and pipeline that fit an SM's registers and shared memory."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,12 +8,13 @@ import torch
 from pagefill.problem import Problem
 
 SHARED_BYTES = 227 * 1024
-_BOOKKEEPING_BYTES = 1024  # barriers, items and the tile of ones
+_BOOKKEEPING_BYTES = 768  # barriers and items
 
-# What a consumer thread's matrices may take of its registers: with two consumers and a producer of 40 registers;
-# with two and a producer of 56, which options that keep values of their own need; and with three consumers.
+# What a consumer thread's matrices may take of its registers: beside a producer of 40 registers; beside one of
+# 56, which options that keep values of their own need; beside a warpgroup that widens; and as one of three.
 _FULL_REGISTERS = 192
 _ROOMY_REGISTERS = 176
+_WIDENING_REGISTERS = 164
 _THIRD_REGISTERS = 128
 
 
@@ -27,19 +29,12 @@ class Tiling(NamedTuple):
     q_in_registers: bool
     folds: bool
     """Whether the loop is folded.cuh's rather than overlapped.cuh's."""
-    fold_width: int
+    product_width: int
+    """The columns of P V that one instruction makes."""
     lazy: bool
     """Whether solid tiles skip the maximum. A tile may then be redone, so its K is held longer."""
     producer_registers: int
-
-    @property
-    def threads(self) -> int:
-        return 128 * (1 + max(2, self.tile_rows // 64))
-
-    @property
-    def own_width(self) -> int:
-        """The columns of O that one consumer holds."""
-        return self.value_width // 2 if self.tile_rows == 64 else self.value_width
+    warpgroups: int
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -56,7 +51,8 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     folds = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.v_scale == "token")
     widens = cache.dtype.itemsize < q_bytes
     plain = not (_notes(problem) or problem.alibi or problem.rule in ("mask", "tree_mask"))
-    budget = _FULL_REGISTERS if plain else _ROOMY_REGISTERS
+    budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
+    budget -= 16 if folds and not plain else 0
 
     def registers(keys: int) -> int:
         """For O, the scores and the weights. The folded loop's weights replace its scores."""
@@ -72,8 +68,13 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     rows = 192 if three else rows
     stages = min(_stages(problem, rows, keys, width), 4)
     with_q = registers(keys) + round_up(cache.head_size * q_bytes, 32) // 8
-    holds_q = with_q <= budget and not three and not widens
-    roomy = (with_q if holds_q else registers(keys)) <= _ROOMY_REGISTERS
+    holds_q = with_q + 32 * folds <= budget and not three and not widens
+    needed = (with_q if holds_q else registers(keys)) + 32 * folds  # a folded product overlaps the weights
+    roomy = not plain if widens else needed <= _ROOMY_REGISTERS
+    if folds:  # the product takes the scores' registers
+        product_width = 128 if own_width % 128 == 0 and keys == 128 else 64
+    else:  # with four warpgroups, ptxas refuses an instruction of over 128 registers
+        product_width = math.gcd(own_width, 128) if widens else own_width
     return Tiling(
         tile_rows=rows,
         tile_keys=keys,
@@ -81,9 +82,10 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         stages=stages,
         q_in_registers=holds_q,
         folds=folds,
-        fold_width=128 if own_width % 128 == 0 and keys == 128 else 64,
+        product_width=product_width,
         lazy=not (folds or _notes(problem) or problem.alibi) and stages > 2,  # ALiBi always outgrows its peak
         producer_registers=32 if three else 56 if roomy else 40,
+        warpgroups=3 + (three or widens),
     )
 
 
@@ -105,4 +107,7 @@ def _stages(problem: Problem, rows: int, keys: int, width: int) -> int:
     doubled += tile(keys, head_size) if kv_bytes < q_bytes else 0
     doubled += tile(keys, width) if kv_bytes == 1 else 0
     free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * doubled
-    return free // (tile(keys, head_size * q_bytes) + tile(keys, width * q_bytes))
+    values = tile(keys, width * q_bytes)
+    if q_bytes == 1:  # by channel, with ones after each consumer's
+        values = round_up(keys * (width + (16 if rows == 64 else 8)), 1024)
+    return free // (tile(keys, head_size * q_bytes) + values)

@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 # By chip and the larger head size. The columns are Tiling's.
 TILINGS: dict[tuple[Family, int], Tiling] = {
     ("hopper", 64): Tiling(64, 128, 4, 3, 2),
-    ("hopper", 128): Tiling(128, 128, 8, 3, 1),
+    ("hopper", 128): Tiling(64, 64, 4, 3, 2),
     ("hopper", 256): Tiling(128, 64, 8, 3, 1),
     ("hopper", 576): Tiling(64, 32, 4, 2, 1),
     ("blackwell", 64): Tiling(128, 64, 4, 3, 2),

@@ -1,5 +1,5 @@
 // Attention over a paged KV cache, for sm_90a. One persistent block runs on each SM: a producer warpgroup
-// takes items from the plan's queue and loads their tiles, and two consumer warpgroups attend to them.
+// takes items from the plan's queue and loads their tiles, and consumer warpgroups attend to them.
 #include "folded.cuh"
 #include "merge.cuh"
 #include "overlapped.cuh"
@@ -22,13 +22,15 @@ DEVICE void leave(Counters& counters) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Args a) {
-  const int first_ticket = draw_ticket(a);
   if (BOX && threadIdx.x == 32) prefetch_map(a.k_map), prefetch_map(a.v_map);
   init_shared();
   const int role = uniform(threadIdx.x / 128);
   if (role == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
-    produce(a, first_ticket);
+    produce(a);
+  } else if (WIDENS && role == WARPGROUPS - 1) {
+    shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
+    widen_tiles();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     const int items = consume(a, Seat{role - 1});

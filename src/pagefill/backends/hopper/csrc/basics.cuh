@@ -35,8 +35,11 @@ constexpr u32 ALL_LANES = ~0u;
 // Hides x from the optimiser, which would work out all that follows from it ahead of the loops, and spill.
 DEVICE u32 opaque(u32 x) { asm volatile("" : "+r"(x)); return x; }
 DEVICE u32 thread() { return opaque(threadIdx.x) % 128; }  // within its warpgroup
+// These hide from ptxas too, at the price of a shuffle. x is the same in every lane.
+DEVICE u32 fresh(u32 x) { return __shfl_xor_sync(ALL_LANES, x, 1); }
+DEVICE u32 fresh_thread() { return fresh(thread() ^ 1); }
 DEVICE u32 warp() { return thread() / 32; }
 DEVICE u32 lane() { return thread() % 32; }
 
 // Tells ptxas that the warp agrees on x, so that what follows from it can live in uniform registers.
-DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+template <class T> DEVICE T uniform(T x) { return __shfl_sync(ALL_LANES, x, 0); }

@@ -14,13 +14,21 @@ constexpr int VALUE_DEPTH = TILE_KEYS * Q_BYTES / 32;
 
 // One warpgroup loads and the others attend. Each of those takes 64 rows, unless O is too wide for one's registers:
 // then two take the same rows, and half of the columns each.
+// Widening an FP8 cache takes as long as attending to it, so it has a warpgroup of its own.
 constexpr bool SHARES_ROWS = TILE_ROWS == 64;
-constexpr int CONSUMERS = SHARES_ROWS ? 2 : TILE_ROWS / 64, THREADS = 128 * (1 + CONSUMERS);
+constexpr int CONSUMERS = SHARES_ROWS ? 2 : TILE_ROWS / 64, THREADS = 128 * WARPGROUPS;
+static_assert(WARPGROUPS == 1 + CONSUMERS + WIDENS);
 constexpr int OWN_WIDTH = SHARES_ROWS ? VALUE_WIDTH / CONSUMERS : VALUE_WIDTH;
-constexpr int CONSUMER_REGISTERS = (65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS;
+
+constexpr int WIDENER_REGISTERS = WIDENS ? 96 - PRODUCER_REGISTERS : 0;
+constexpr int CONSUMER_REGISTERS = (512 / WARPGROUPS / 8 * 8 * WARPGROUPS - PRODUCER_REGISTERS - WIDENER_REGISTERS) / CONSUMERS;
 
 constexpr bool KEYED_K = K_SCALE == TOKEN, KEYED_V = V_SCALE == TOKEN;
 constexpr bool KEYED_POSITIONS = ALIBI && RULE == TREE_MASK;
 constexpr bool HAS_NOTES = KEYED_K || KEYED_V || KEYED_POSITIONS;
+
+// For FP8 products, each consumer's channels of V are followed by this many of ones, which give the sum of the
+// weights. Weights that carry V's scales cannot give it.
+constexpr int ONES = FP8_PRODUCTS && !KEYED_V ? 8 : 0;
 
 enum NamedBarrier { TURN = 1, VOTE = TURN + CONSUMERS, ALL_PRODUCERS = VOTE + CONSUMERS, ALL_CONSUMERS };

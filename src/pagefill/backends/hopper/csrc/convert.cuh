@@ -1,17 +1,18 @@
-// Turns FP8 tiles as they are stored into what the tensor cores take. The producer's four warps do it together.
+// Turns FP8 tiles as they are stored into what the tensor cores take. A warpgroup does it together.
 #pragma once
 #include "ptx.cuh"
 #include "tiles.cuh"
 
-// How many of a thread's `loads` to have in flight at once. Each takes four registers.
-constexpr int batch_of(int loads) { return loads % 4 == 0 && PRODUCER_REGISTERS > 40 ? 4 : loads % 2 == 0 ? 2 : 1; }
+// How many of a thread's `loads` to have in flight at once, up to `most`. Each takes four registers, and about
+// 200 cycles while the tensor cores are reading too.
+constexpr int batch_of(int loads, int most) { return gcd(loads, most); }
 
 // Each chunk of a tile becomes the COUNT adjacent chunks `convert(its bytes, 0 to COUNT - 1)` of another. Eight
 // adjacent lanes take eight adjacent rows, which is free of bank conflicts in every form.
 template <class From, class To, int COUNT, class Convert>
 DEVICE void convert_chunks(u32 from, u32 to, Convert convert) {
   constexpr int ROWS = From::ROWS % 32 == 0 ? 32 : 16, CHUNKS = 128 / ROWS;  // at a time
-  constexpr int PASSES = From::ROWS / ROWS, BATCH = batch_of(PASSES);
+  constexpr int PASSES = From::ROWS / ROWS, BATCH = batch_of(PASSES, (WIDENS ? WIDENER_REGISTERS : PRODUCER_REGISTERS) > 40 ? 4 : 2);
   ROLLED for (int first = 0; first < From::CHUNKS; first += CHUNKS) {
     const u32 row = thread() % ROWS, chunk = min(first + thread() / ROWS, From::CHUNKS - 1u);  // spare threads repeat the last
     const u32 source = opaque(from + From::at(row, chunk));
@@ -22,7 +23,7 @@ DEVICE void convert_chunks(u32 from, u32 to, Convert convert) {
       UNROLL for (int i = 0; i < BATCH; i++) bytes[i] = load_chunk(source + From::at((pass + i) * ROWS, 0));
       UNROLL for (int i = 0; i < BATCH; i++)
         UNROLL for (int part = 0; part < COUNT; part++)
-          store_chunk(targets[part] + To::at((pass + i) * ROWS, 0), convert(bytes[i], part));
+          store_chunk(targets[part] + To::at(row_of_channel((pass + i) * ROWS), 0), convert(bytes[i], part));
     }
   }
 }
@@ -39,9 +40,9 @@ DEVICE void widen(u32 from, u32 to) {
 // FP8 products want a thread's four weights to be for adjacent keys, but scores come to it as keys 2q, 2q + 1,
 // 2q + 8 and 2q + 9 of each 16. Both functions below put V's keys in that order, so no weight changes lanes.
 
-template <class Tile>
+template <class From, class To>
 DEVICE void reorder_keys(u32 from, u32 to) {
-  convert_chunks<Tile, Tile, 1>(from, to, [](uint4 keys, int) -> uint4 {
+  convert_chunks<From, To, 1>(from, to, [](uint4 keys, int) -> uint4 {
     return {__byte_perm(keys.x, keys.z, 0x5410), __byte_perm(keys.x, keys.z, 0x7632),
             __byte_perm(keys.y, keys.w, 0x5410), __byte_perm(keys.y, keys.w, 0x7632)};
   });
@@ -51,11 +52,11 @@ DEVICE void reorder_keys(u32 from, u32 to) {
 // part theirs the other way round, so that each stored matrix covers all banks.
 template <class From, class To>
 DEVICE void transpose_keys(u32 from, u32 to) {
-  constexpr int PASSES = From::ROWS / 32, BATCH = batch_of(PASSES);
-  const u32 first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
-  const u32 channel = lane() % 8 * 2 + ((lane() / 8 ^ lane() / 4) & 1);
+  constexpr int PASSES = From::ROWS / 32, BATCH = batch_of(PASSES, 4);
+  const u32 me = fresh_thread() % 32, first = me < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  const u32 channel = me % 8 * 2 + ((me / 8 ^ me / 4) & 1);
   ROLLED for (u32 chunk = uniform(warp()); chunk < From::CHUNKS; chunk += 4) {
-    const u32 source = from + From::at(lane(), chunk), target = to + To::at(chunk * 16 + channel, lane() / 16);
+    const u32 source = from + From::at(me, chunk), target = to + To::at(row_of_channel(chunk * 16) + channel, me / 16);
     UNROLL for (int pass = 0; pass < PASSES; pass += BATCH) {
       uint4 m[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) m[i] = load_matrices_transposed(source + From::at(32 * (pass + i), 0));

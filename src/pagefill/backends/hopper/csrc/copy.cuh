@@ -24,10 +24,10 @@ template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16>
 DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   constexpr int PIECE = ALIGNMENT >= 16 && ROW_BYTES % 16 == 0 ? 16 : 8, LANES = 128 / PIECE;
   constexpr int AT_ONCE = 32 / LANES;  // rows
-  const u32 byte = lane() % LANES * PIECE, my_row = lane() / LANES;
+  const u32 me = fresh_thread(), byte = me % LANES * PIECE, my_row = me % 32 / LANES;
   data += byte / 16 * CHUNK_STRIDE + byte % 16;
   u32 to[8 / AT_ONCE];  // places repeat every 8 rows
-  UNROLL for (int i = 0; i < 8; i += AT_ONCE) to[i / AT_ONCE] = opaque(tile + Tile::at(Rows::first() + i + my_row, byte / 16) + byte % 16);
+  UNROLL for (int i = 0; i < 8; i += AT_ONCE) to[i / AT_ONCE] = tile + Tile::at(me / 32 * Rows::SIZE + i + my_row, byte / 16) + byte % 16;
 #pragma unroll(PRODUCER_REGISTERS > 32 && PIECE == 16 ? 2 : 1)
   for (int octet = 0; Rows::warp_has(8 * octet); octet++) {
     UNROLL for (int i = 0; i < 8; i += AT_ONCE) {

@@ -46,8 +46,8 @@ DEVICE PerRow row_max(const ScoreFragment& s) {
   PerRow top;
   UNROLL for (int r = 0; r < 2; r++) {
     top[r] = fmaxf(chains[2 * r], chains[2 * r + 1]);
-    top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, top[r], 1));
-    top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, top[r], 2));
+    const float mine = top[r];  // three shuffles at once end sooner than two in a row
+    UNROLL for (int other = 1; other < 4; other++) top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, mine, other));
   }
   return top;
 }

@@ -38,11 +38,13 @@ struct Note {
   float k_scale, v_scale;
   int position;
 
-  DEVICE Note(const Args& a, const Item& item, const Place& place, int key) {
-    if constexpr (KEYED_K) k_scale = load_if(place.seen, a.k_scale.at(place.page, place.row, place.head), 0.f);
-    if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page, place.row, place.head), 0.f);
-    if constexpr (KEYED_POSITIONS)
-      position = place.seen && key >= item.prefix() ? a.plan->sight(item.q_start + key - item.prefix()).position : key;
+  DEVICE Note(const Args& a, const Item& item, const Place& place) {
+    if constexpr (KEYED_K) k_scale = load_if(place.seen, a.k_scale.at(place.page(a), place.row(), place.head), 0.f);
+    if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page(a), place.row(), place.head), 0.f);
+    if constexpr (KEYED_POSITIONS) {
+      const int key = place.key(), index = key - item.prefix();
+      position = place.seen && index >= 0 ? a.plan->sight(item.q_start + index).position : key;
+    }
   }
 
   DEVICE void send(NoteRing& ring) const {
@@ -60,13 +62,15 @@ struct Note {
 // Tiles are sent in the order in which consumers use them, so a full ring never holds up a tile that is needed
 // sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries that stay
 // in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
-DEVICE void produce(const Args& a, int ticket) {
+DEVICE void produce(const Args& a) {
+  constexpr bool DRAWS_EARLY = !FP8_PRODUCTS;  // transposing V leaves no register to hold a ticket in
   Feed<Keys> keys;
   Feed<Values> values;
+  Converter<Values> converter;
   QueryRing queries;
   NoteRing notes;
   Place trailing;
-  bool trails = false;
+  int tiles = 0, ticket = draw_ticket(a);
 
   for (u32 n = 0;; n++) {
     const Item& item = announce(a, n, ticket);
@@ -74,23 +78,25 @@ DEVICE void produce(const Args& a, int ticket) {
     if (walk.done()) break;
     const Entries entries(a, item);
     const u32 head = uniform(item.head);
-    u32 entry = entries.look_up(a, walk.first_key());
+    u32 entry = entries.look_up(a, walk, 0);
     if constexpr (Q_IN_REGISTERS) send_queries(a, item, queries);
     ROLLED for (bool opens = true; !walk.done(); walk.step++, opens = false) {
       const Place place(a, item, walk, head, entry);
-      const Note note(a, item, place, walk.first_key() + KeyShare::mine());
-      entry = entries.look_up(a, walk.first_key(1));
-      if (walk.at_last()) ticket = draw_ticket(a);
+      const Note note(a, item, place);
+      entry = entries.look_up(a, walk, 1);
+      if (DRAWS_EARLY && walk.at_last()) ticket = draw_ticket(a);
 
       keys.send(a, place);
-      if (FOLDS || trails) values.send(a, FOLDS ? place : trailing);
-      trailing = place, trails = !FOLDS;
+      if (FOLDS || tiles > 0) values.send(a, FOLDS ? place : trailing);
+      if (FP8_PRODUCTS && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
+      trailing = place, tiles++;
       if constexpr (HAS_NOTES) note.send(notes);
       if (!Q_IN_REGISTERS && opens) send_queries(a, item, queries);
     }
+    if (!DRAWS_EARLY) ticket = draw_ticket(a);
   }
-  keys.flush();
-  if (trails) values.send(a, trailing);
-  values.flush();
+  if (!FOLDS && tiles > 0) values.send(a, trailing);
+  if (FP8_PRODUCTS && tiles > 0) converter.convert_next();
+  if constexpr (WIDENS) keys.ring.await_empty(), tiles_sent() = tiles, arrive_together(keys.ring.full());
   queries.await_empty(), arrive_together(queries.full());  // shows the consumers the item that has no steps
 }

@@ -43,19 +43,16 @@ DEVICE void start_scores(ScoreFragment& s, const Queries& q, u32 keys, Seat seat
 // O = P V or O += P V, for as many columns as O has.
 template <bool ADDS, int N, class Tile = ValueTile>
 DEVICE void start_values(float (&o)[N], const WeightFragment& p, u32 values, u32 first_column) {
+  constexpr int PART = ADDS ? PRODUCT_WIDTH / 2 : N;
   if constexpr (ADDS) pin(o);
   begin_products();
   UNROLL for (int i = 0; i < VALUE_DEPTH; i++) {
-    if constexpr (VALUES_BY_CHANNEL) multiply<false>(o, p + 4 * i, Tile::operand(values, first_column, i), ADDS || i > 0);
-    else multiply<true>(o, p + 4 * i, Tile::transposed_operand(values, first_column, i), ADDS || i > 0);
+    UNROLL for (int at = 0; at < N; at += PART) {
+      auto& d = reinterpret_cast<float (&)[PART]>(o[at]);
+      const u32 column = first_column + 2 * at;
+      if constexpr (VALUES_BY_CHANNEL) multiply<false>(d, p + 4 * i, Tile::operand(values, column, i), ADDS || i > 0);
+      else multiply<true>(d, p + 4 * i, Tile::transposed_operand(values, column, i), ADDS || i > 0);
+    }
   }
-  commit_products();
-}
-
-// Each row's sum of FP8 weights, in every column.
-DEVICE void start_sums(float (&sums)[4], const WeightFragment& p) {
-  const u64 ones = Octets<8, 2>::operand(shared_base() + ONES, 0, 0);
-  begin_products();
-  UNROLL for (int i = 0; i < VALUE_DEPTH; i++) multiply<false>(sums, p + 4 * i, ones, i > 0);
   commit_products();
 }

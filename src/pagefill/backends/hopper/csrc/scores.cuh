@@ -11,33 +11,47 @@ struct Scores {
   // Otherwise the factor is one positive number, known to the host.
   static constexpr bool ROW_FACTORS = Q_SCALE != NUMBER || K_SCALE == HEAD || !POSITIVE;
 
-  PerRow factors, slopes;
+  PerRow held_factors, slopes;
   int positions[2];
   bool negative;  // whether any factor in the warp is
 
+  // Three consumers have no registers to spare for factors.
+  static DEVICE volatile float& parked_factor(int r) {
+    return in_shared<float>(shared_base() + FACTORS + (opaque(threadIdx.x) - 128) / 4 * 8 + r * 4);
+  }
+
   DEVICE void open(const Args& a, const Item& item, Seat seat) {
+    negative = false;
     UNROLL for (int r = 0; r < 2; r++) {
       const Row row(item, item.head, seat.row(r));
       const bool attends = item.kv_len > 0;  // padding rows have neither scales nor slopes
-      factors[r] = a.score_factor;
-      if constexpr (Q_SCALE != NUMBER) factors[r] *= load_if(attends, a.q_scale.at(0, row.token, row.q_head), 1.f);
-      if constexpr (K_SCALE == HEAD) factors[r] *= load_if(attends, a.k_scale.at(0, 0, item.head), 1.f);
+      if constexpr (ROW_FACTORS) {
+        float factor = a.score_factor;
+        if constexpr (Q_SCALE != NUMBER) factor *= load_if(attends, a.q_scale.at(0, row.token, row.q_head), 1.f);
+        if constexpr (K_SCALE == HEAD) factor *= load_if(attends, a.k_scale.at(0, 0, item.head), 1.f);
+        // A masked score times 0 would be NaN. This is as good as 0 for any other.
+        factor = fabsf(factor) < 0x1p-100f ? 0x1p-100f : factor;
+        if constexpr (CONSUMERS == 3) parked_factor(r) = factor;
+        else held_factors[r] = factor;
+        negative |= __any_sync(ALL_LANES, factor < 0);
+      }
       if constexpr (ALIBI) {
         slopes[r] = LOG2E * load_if(attends, a.slopes.at(0, item.request, row.q_head), 0.f);
         positions[r] = sight_of(a, item, row).position;
       }
-      // A masked score times 0 would be NaN. This is as good as 0 for any other.
-      if (ROW_FACTORS && fabsf(factors[r]) < 0x1p-100f) factors[r] = 0x1p-100f;
     }
-    negative = ROW_FACTORS && __any_sync(ALL_LANES, factors[0] < 0 || factors[1] < 0);
   }
 
-  DEVICE PerRow factor(const Args& a) const { return ROW_FACTORS ? factors : PerRow{a.score_factor, a.score_factor}; }
+  DEVICE PerRow factor(const Args& a) const {
+    if constexpr (!ROW_FACTORS) return {a.score_factor, a.score_factor};
+    return CONSUMERS == 3 ? PerRow{parked_factor(0), parked_factor(1)} : held_factors;
+  }
 
   DEVICE PerRow multiplier(const Args& a) const {
     if constexpr (ALIBI) return {1, 1};
     if constexpr (CAPPED) return {a.cap_factor, a.cap_factor};
-    return ROW_FACTORS ? PerRow{fabsf(factors[0]), fabsf(factors[1])} : factor(a);
+    const PerRow signed_factor = factor(a);
+    return ROW_FACTORS ? PerRow{fabsf(signed_factor[0]), fabsf(signed_factor[1])} : signed_factor;
   }
 
   DEVICE void shape(const Args& a, ScoreFragment& s, int first_key, u32 notes) const {
@@ -47,7 +61,10 @@ struct Scores {
       UNROLL for (float& score : s) score = tanh_fast(score);
     }
     if constexpr (ALIBI) add_bias(s, CAPPED ? PerRow{a.cap_factor, a.cap_factor} : factor(a), first_key, notes);
-    if (!CAPPED && !ALIBI && negative) scale_rows(s, {copysignf(1, factors[0]), copysignf(1, factors[1])});
+    if (!CAPPED && !ALIBI && negative) {
+      const PerRow signs = factor(a);
+      UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) s[i] = signs[row_of(i)] < 0 ? -s[i] : s[i];
+    }
   }
 
   // s = s * pending - slope * |p - j|

@@ -11,7 +11,7 @@ DEVICE u32 shared_base() {
   return __cvta_generic_to_shared(shared_memory);
 }
 
-// A cursor on DEPTH stages, each with a barrier for "full", at which the producer's four warps arrive, and one for
+// A cursor on DEPTH stages, each with a barrier for "full", at which the four warps that fill it arrive, and one for
 // "empty", at which each of the READERS warps does. A ring starts where the one BEFORE it ends.
 template <class Before, int STAGE_BYTES, int DEPTH, int READERS = 4 * CONSUMERS>
 struct Ring {
@@ -60,29 +60,42 @@ template <class Tile> constexpr int stage_bytes = round_up(Tile::BYTES, 1024);  
 
 using QueryRing = Ring<Nothing, stage_bytes<QueryTile>, 1>;
 using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES>;
-using ValueRing = Ring<KeyRing, stage_bytes<ValueTile>, STAGES>;
-using StoredKeyRing = Ring<ValueRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? 2 : 0, 4>;
+using StoredKeyRing = Ring<KeyRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? 2 : 0, 4>;
 using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVERTS_VALUES ? 2 : 0, 4>;
-using NoteRing = Ring<StoredValueRing, Notes::BYTES, HAS_NOTES ? 2 : 0>;
-
-// Eight rows of FP8 ones, one instruction deep: multiplied by the weights, they give their sum.
-constexpr int ONES = round_up(NoteRing::END, 128), ONES_BYTES = 256;
+using ValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, STAGES>;
+using NoteRing = Ring<ValueRing, Notes::BYTES, HAS_NOTES ? 2 : 0>;
 
 // A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has sent
 // the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.
-constexpr int ITEMS = ONES + ONES_BYTES, ITEM_SLOTS = 4;
+constexpr int ITEMS = round_up(NoteRing::END, 16), ITEM_SLOTS = 4;
 DEVICE Item& item_slot(u32 n) { return in_shared<Item>(shared_base() + ITEMS + n % ITEM_SLOTS * sizeof(Item)); }
 
-static_assert(ITEMS + ITEM_SLOTS * sizeof(Item) <= NoteRing::BARRIERS, "the tiles do not fit in shared memory");
+// How many key tiles the block has had in all, once that is known; -1 until then.
+constexpr int TILES_SENT = ITEMS + ITEM_SLOTS * sizeof(Item);
+DEVICE volatile int& tiles_sent() { return in_shared<int>(shared_base() + TILES_SENT); }
+
+constexpr int FACTORS = TILES_SENT + 4, FACTORS_BYTES = CONSUMERS == 3 ? TILE_ROWS * 4 : 0;  // see scores.cuh
+
+static_assert(FACTORS + FACTORS_BYTES <= NoteRing::BARRIERS, "the tiles do not fit in shared memory");
+
+DEVICE void fill_ones() {
+  constexpr u32 FOUR_ONES = 0x38383838, OWNERS = VALUE_WIDTH / OWN_WIDTH;
+  ValueRing ring;
+  for (int stage = 0; stage < STAGES; stage++, ring.advance())
+    if (const u32 chunk = threadIdx.x / 8 / OWNERS, owner = threadIdx.x / 8 % OWNERS; chunk < ValueTile::CHUNKS)
+      store_chunk(ring.tile() + ValueTile::at(owner * (OWN_WIDTH + ONES) + OWN_WIDTH + threadIdx.x % 8, chunk),
+                  {FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES});
+}
 
 DEVICE void init_shared() {
   // Rows that end inside an instruction's depth leave bytes that are multiplied but never written.
   if constexpr (HEAD_SIZE * Q_BYTES % 32 != 0)
-    for (int at = threadIdx.x * 16; at < StoredKeyRing::END; at += THREADS * 16) in_shared<uint4>(shared_base() + at) = {};
-  if (FP8_PRODUCTS && threadIdx.x < ONES_BYTES) in_shared<u8>(shared_base() + ONES + threadIdx.x) = 0x38;
+    for (int at = threadIdx.x * 16; at < StoredKeyRing::END; at += THREADS * 16) store_chunk(shared_base() + at, {});
+  if constexpr (ONES) fill_ones();
   if (threadIdx.x == THREADS - 1) {
     QueryRing::init(), KeyRing::init(), ValueRing::init();
     StoredKeyRing::init(), StoredValueRing::init(), NoteRing::init();
+    tiles_sent() = -1;
   }
   fence_for_tensor_cores();
   __syncthreads();

@@ -6,13 +6,13 @@
 // A request's part of the table.
 struct Entries {
   const char* start;
-  u32 base, keys;
+  u32 base;
 
-  DEVICE Entries(const Args& a, const Item& item) : start(a.entries + item.base * a.entry_bytes), base(item.base), keys(item.kv_len) {}
+  DEVICE Entries(const Args& a, const Item& item) : start(a.entries + uniform(item.base) * a.entry_bytes), base(uniform(item.base)) {}
 
-  // For this thread's key of a tile. The result is not needed until a step later.
-  DEVICE u32 look_up(const Args& a, int first_key) const {
-    const u32 key = first_key + KeyShare::mine();
+  // For this thread's key of the tile `ahead` steps on.
+  DEVICE u32 look_up(const Args& a, const Walk& walk, int ahead) const {
+    const u32 keys = walk.kv_len, key = walk.first_key(ahead) + KeyShare::mine();
     if constexpr (FORM == VARLEN) return base + key;
     const u64 index = min(key, keys - 1) / (FORM == TOKEN_TABLE ? 1 : PAGE_SIZE);
     return keys ? __ldg(reinterpret_cast<const u32*>(start + index * a.entry_stride)) : 0;
@@ -21,24 +21,30 @@ struct Entries {
 
 // Where this thread's key of a tile lies.
 struct Place {
-  u32 page, row, head;
+  static constexpr bool BY_SLOT = FORM == TOKEN_TABLE || FORM == VARLEN;
+
+  u32 entry, first_key, head;
   bool whole;  // the tile is
-  bool seen;   // the key is, by some query; if not, `page` means nothing
+  bool seen;   // the key is, by some query; if not, its entry means nothing
 
   Place() = default;
-  DEVICE Place(const Args& a, const Item& item, const Walk& walk, u32 kv_head, u32 entry) : head(kv_head), whole(walk.whole()) {
-    constexpr bool BY_SLOT = FORM == TOKEN_TABLE || FORM == VARLEN;
+  DEVICE Place(const Args& a, const Item& item, const Walk& walk, u32 kv_head, u32 looked_up)
+      : entry(looked_up), first_key(walk.first_key()), head(kv_head), whole(walk.whole()) {
     constexpr int ALIGNED = gcd(TILE_KEYS, KeyShare::SIZE);
-    const int first = walk.first_key();
-    page = min(BY_SLOT ? entry / PAGE_SIZE : entry, a.pages - 1u);  // in bounds even if the table changed after planning
-    row = (BY_SLOT ? entry : first + KeyShare::mine()) % PAGE_SIZE;
-    seen = whole || seen_by_item_from<ALIGNED>(a, item, first + KeyShare::first()) >> lane() & 1;
+    seen = whole || seen_by_item_from<ALIGNED>(a, item, first_key + KeyShare::first()) >> lane() & 1;
     seen &= KeyShare::i_have_one();
   }
 
+  DEVICE u32 key() const { return first_key + KeyShare::mine(); }
+  DEVICE u32 page(const Args& a) const { return min(BY_SLOT ? entry / PAGE_SIZE : entry, a.pages - 1u); }  // whatever the entry
+  DEVICE u32 row() const { return (BY_SLOT ? entry : key()) % PAGE_SIZE; }
+
   // Of the box that starts here.
-  DEVICE u32 coordinate(const Pool& pool) const {
-    return page * pool.mapped.page + row / (BOX ? BOX : 1) * pool.mapped.box + head * pool.mapped.head;
+  DEVICE u32 coordinate(const Args& a, const Pool& pool) const {
+    return page(a) * pool.mapped.page + row() / (BOX ? BOX : 1) * pool.mapped.box + head * pool.mapped.head;
   }
-  DEVICE i64 offset(const Pool& pool, i64 in_page) const { return seen ? page * pool.page + head * pool.head + in_page : UNSEEN; }
+  DEVICE i64 offset(const Args& a, const Pool& pool, i64 in_page) const {
+    const i64 bytes = page(a) * pool.page + fresh(head) * pool.head + in_page;
+    return seen ? bytes : UNSEEN;
+  }
 };

@@ -52,15 +52,18 @@ struct Channels {
 
 template <int CHUNKS>
 using KeysOf = Choose<VECTORIZED, Octets<TILE_KEYS, CHUNKS>, Swizzled<TILE_KEYS, CHUNKS>>;
-template <int BYTES, bool BY_CHANNEL>
-using ValuesOf = Choose<BY_CHANNEL, Channels<VALUE_WIDTH, TILE_KEYS * BYTES / 16>,
-                        Swizzled<TILE_KEYS, VALUE_WIDTH * BYTES / 16>>;
+template <int BYTES>
+using ValuesOf = Choose<VECTORIZED, Channels<VALUE_WIDTH, TILE_KEYS * BYTES / 16>, Swizzled<TILE_KEYS, VALUE_WIDTH * BYTES / 16>>;
 
 // Tiles as the tensor cores read them, and as they come from the cache. convert.cuh bridges the two.
 constexpr bool VALUES_BY_CHANNEL = VECTORIZED || FP8_PRODUCTS;
 using QueryTile = Swizzled<TILE_ROWS, 2 * SCORE_DEPTH>;
 using KeyTile = KeysOf<2 * SCORE_DEPTH>;
-using ValueTile = ValuesOf<Q_BYTES, VALUES_BY_CHANNEL>;
+using ValueTile = Choose<FP8_PRODUCTS, Channels<VALUE_WIDTH / OWN_WIDTH * (OWN_WIDTH + ONES), TILE_KEYS / 16>,
+                         ValuesOf<Q_BYTES>>;
 using StoredKeyTile = KeysOf<WIDENS ? SCORE_DEPTH : 2 * SCORE_DEPTH>;
-using StoredValueTile = ValuesOf<KV_BYTES, VECTORIZED>;
+using StoredValueTile = ValuesOf<KV_BYTES>;
 constexpr bool CONVERTS_KEYS = WIDENS, CONVERTS_VALUES = KV_BYTES == 1;
+
+// A channel's row in a tile that has ONES. In other builds it changes nothing.
+DEVICE u32 row_of_channel(u32 channel) { return SHARES_ROWS ? channel + channel / OWN_WIDTH * ONES : channel; }
