@@ -14,12 +14,14 @@ endif
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
+ENGINES_PIP := .venv-engines/bin/python -m pip install --quiet --no-warn-conflicts
+
 has = $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$(1)'))"
 # Runs a tool, or says that this Python lacks it.
 optional = if $(call has,$(1)); then (set -x; $(PYTHON) -m $(1) $(2)); \
 	else echo "SKIPPED: $(1) $(2): $(PYTHON) has no $(1)"; fi
 
-.PHONY: demo test lint types pytest
+.PHONY: demo test lint types pytest test-engines
 
 demo: $(RUNTIME)
 	$(PYTHON) -m pagefill demo
@@ -38,6 +40,10 @@ pytest: $(TOOLS)
 	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 12"); set -x; \
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(PYTEST_FLAGS)
 
+# The real vLLM and SGLang, on the CPU, in an environment of their own.
+test-engines: .venv-engines/.ready
+	.venv-engines/bin/python -m pytest --noconftest tests/engines $(PYTEST_FLAGS)
+
 # torch warns at every start without numpy.
 .venv/.runtime: pyproject.toml
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv
@@ -49,4 +55,13 @@ pytest: $(TOOLS)
 .venv/.tools: .venv/.runtime
 	$(call has,triton) || test "$$(uname)" != Linux || $(PYTHON) -m pip install --quiet 'triton==3.6.*'
 	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Only SGLang may see torchvision, so it goes in a folder that vLLM does not search.
+.venv-engines/.ready: pyproject.toml $(wildcard tests/engines/requirements*.txt)
+	test -x .venv-engines/bin/python || $(BASE_PYTHON) -m venv .venv-engines
+	$(ENGINES_PIP) torch==2.13.0
+	$(ENGINES_PIP) --requirement tests/engines/requirements.txt --editable .
+	$(ENGINES_PIP) --no-deps --requirement tests/engines/requirements-no-deps.txt
+	$(ENGINES_PIP) --no-deps --upgrade --target .venv-engines/sglang-only torchvision==0.28.0
 	touch $@

@@ -14,6 +14,7 @@ PACKAGE = Path(pagefill.__file__).parent
 LAYERS = [
     {"__main__", "cli"},
     {"bench"},
+    {"engines"},
     {"compat"},
     {"__init__"},
     {"api"},
@@ -67,7 +68,8 @@ def test_import_loads_no_compiler_and_touches_no_gpu(tmp_path):
     script = """
 import sys, torch
 before = set(sys.modules)
-import pagefill, pagefill.reference, pagefill.compat.aiter
+import pagefill, pagefill.reference, pagefill.compat.aiter, pagefill.engines._plugins
+from pagefill.compat import flash_attn, flash_attn_3, flashinfer
 print(*sorted(set(sys.modules) - before))
 assert not torch.cuda.is_initialized()
 """

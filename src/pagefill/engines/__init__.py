@@ -1,0 +1,1 @@
+"""Attention backends for vLLM, SGLang and transformers. Each imports its engine only when it is used."""

@@ -1,0 +1,104 @@
+"""Attention over transformers' padded tensors, `[B, heads, tokens, size]`, and their masks."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+import pagefill
+from pagefill.errors import refusal, require_tensor, shown
+
+_by_tensor = WeakIdKeyDictionary()
+
+
+def shared_by_layers(anchor: torch.Tensor, key: Hashable, make: Callable[[], Any]) -> Any:
+    """`make()`, kept for as long as `anchor` lives, which transformers makes anew for each forward pass."""
+    if torch.compiler.is_compiling():
+        return make()
+    kept = _by_tensor.setdefault(anchor, {})
+    if key not in kept:
+        kept[key] = make()
+    return kept[key]
+
+
+def attend_padded(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, **options: Any
+) -> torch.Tensor:
+    """`[B, q_len, Hq, Dv]`, with the masking of `scaled_dot_product_attention`."""
+    requests, _, q_len, _ = q.shape
+    sizes = requests, q_len, k.shape[2]
+    frozen = torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
+    step = _step(k, v)
+    if mask is None:
+        batch = (_unmasked if frozen else _kept_unmasked)(*sizes, step, causal, q.device)
+    else:
+        key = sizes, step, frozen, None if frozen or mask.is_inference() else mask._version
+        step, batch = shared_by_layers(mask, key, lambda: _masked(mask, *sizes, step, frozen))
+    rows = q.transpose(1, 2).flatten(0, 1)
+    rows = rows if rows.stride(-1) == 1 else rows.contiguous()
+    out: torch.Tensor = pagefill.attention(rows, _slots(k, step), _slots(v, step), batch, **options)
+    return out.view(requests, q_len, *out.shape[1:])
+
+
+def _step(k: torch.Tensor, v: torch.Tensor) -> int:
+    """The slots from one request's keys to the next's. In a cache, the other heads' keys lie between."""
+    requests, heads, length, _ = k.shape
+    as_cached = k.is_contiguous() and v.is_contiguous() and not torch.compiler.is_compiling()
+    return heads * length if requests > 1 and as_cached else length
+
+
+def _slots(x: torch.Tensor, step: int) -> torch.Tensor:
+    """`[slots, H, size]`, in which request b begins at slot `b * step`. A cache's keys are not copied."""
+    requests, heads, length, size = x.shape
+    if step != length:
+        return x.as_strided(((requests - 1) * step + length, heads, size), (size, length * size, 1))
+    rows = x.transpose(1, 2).flatten(0, 1)
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def _batch(requests: int, q_len: int, kv_len: int, step: int, **rule: torch.Tensor) -> pagefill.Batch:
+    (tensor,) = rule.values()
+    numbers = torch.arange(requests + 1, device=tensor.device)
+    starts = (numbers * step).clamp(max=(requests - 1) * step + kv_len)
+    return pagefill.Batch.from_varlen(numbers * q_len, starts, **rule)  # type: ignore[arg-type]
+
+
+def _unmasked(
+    requests: int, q_len: int, kv_len: int, step: int, causal: bool, device: torch.device
+) -> pagefill.Batch:
+    """Causality counts from the first key here, since a static cache has unused room after the last."""
+    ranges = torch.zeros(requests, q_len, 2, dtype=torch.int32, device=device)
+    ranges[..., 1] = torch.arange(1, q_len + 1, device=device).clamp(max=kv_len) if causal else kv_len
+    return _batch(requests, q_len, kv_len, step, key_ranges=ranges.flatten(0, 1))
+
+
+# Sizes alone decide such a batch, and it has no tensor to be kept on.
+_kept_unmasked = functools.lru_cache(maxsize=2)(_unmasked)
+
+
+def _masked(
+    mask: torch.Tensor, requests: int, q_len: int, kv_len: int, step: int, frozen: bool
+) -> tuple[int, pagefill.Batch]:
+    """The step and the batch. Unless `frozen`, this waits to learn if each row is one range, as is usual."""
+    shape = (requests, 1, q_len, kv_len)
+    if require_tensor("attention_mask", mask).dim() != 4 or any(
+        size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)
+    ):
+        raise refusal("attention_mask", shown(mask), f"a mask that broadcasts to {list(shape)}")
+    if mask.dtype == torch.bool:
+        seen = mask.detach()  # another object, so that the batch does not keep its own anchor alive
+    else:
+        seen = mask == 0
+        if frozen or not mask.is_floating_point() or not (seen | (mask <= torch.finfo(mask.dtype).min)).all():
+            raise refusal("attention_mask", shown(mask), "bool values, since pagefill adds no bias to scores")
+    seen = seen.expand(shape)[:, 0]
+    if not frozen:
+        flags, keys = seen.view(torch.uint8), torch.arange(kv_len, device=seen.device)
+        any_seen, start = flags.max(-1, keepdim=True)
+        stop = (kv_len - flags.flip(-1).argmax(-1, keepdim=True)) * any_seen
+        if torch.equal((keys >= start) & (keys < stop), seen):
+            ranges = torch.cat([start, stop], -1).flatten(0, 1)
+            return step, _batch(requests, q_len, kv_len, step, key_ranges=ranges)
+    return kv_len, _batch(requests, q_len, kv_len, kv_len, mask=seen.flatten())

@@ -1,0 +1,89 @@
+"""The real vLLM generates through pagefill."""
+
+import functools
+import json
+import socket
+import time
+import urllib.request
+
+import torch
+import transformers
+
+from engine_support import NEW_TOKENS, WINDOWED, check, fail_with, greedy, smollm, started, tiny
+from run_vllm import ON_CPU
+
+CHUNKED = {"max_model_len": 256, "max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 16}
+CHUNKED |= {"enable_chunked_prefill": True, "enable_prefix_caching": True}
+
+
+def test_chunks_and_a_cached_prefix(tmp_path):
+    check("vllm", tmp_path, *smollm(), **CHUNKED)
+
+
+def test_ngram_speculation(tmp_path):
+    drafts = {
+        "method": "ngram_gpu",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 3,
+    }
+    assert check("vllm", tmp_path, *smollm(), **CHUNKED, speculative_config=drafts)["accepted_drafts"] > 0
+
+
+def test_tensor_parallelism(tmp_path):
+    check("vllm", tmp_path, *tiny(tmp_path), **CHUNKED, tensor_parallel_size=2)
+
+
+def test_windows_and_a_softcap_in_the_shuffled_layout(tmp_path):
+    model = tiny(tmp_path, "gemma2", **WINDOWED)
+    check("vllm", tmp_path, *model, {"VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}, **CHUNKED)
+
+
+class Fp8Cache(transformers.DynamicCache):
+    def update(self, k, v, *arguments, **keywords):
+        return super().update(*(x.to(torch.float8_e4m3fn).float() for x in (k, v)), *arguments, **keywords)
+
+
+def test_an_fp8_cache(tmp_path):
+    judge = functools.partial(greedy, cache=Fp8Cache)
+    check("vllm", tmp_path, *tiny(tmp_path), judge=judge, **CHUNKED, kv_cache_dtype="fp8")
+
+
+def test_40k_tokens_continued_over_pages_of_2048(tmp_path):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 43008}
+    model, [[prompt], _] = tiny(tmp_path, lengths=[41500], **sizes)
+    settings = CHUNKED | {"block_size": 2048, "max_model_len": 43008, "max_num_batched_tokens": 8192}
+    judge = functools.partial(greedy, attention="sdpa")
+    result = check("vllm", tmp_path, model, [[prompt[:40000]], [prompt]], judge=judge, **settings)
+    assert result["cached"] == [0, 19 * 2048]
+
+
+def test_vllm_serve_answers(tmp_path):
+    model, [[prompt, *_], _] = smollm()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--host", "127.0.0.1", "--port", port]
+    for name, value in (ON_CPU | CHUNKED).items():
+        arguments.append("--" + name.replace("_", "-"))
+        arguments += [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
+    body = {
+        "prompt": prompt,
+        "max_tokens": NEW_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
+    log, deadline = tmp_path / "log.txt", time.monotonic() + 600
+    with started("vllm", arguments, log) as server:
+        while "Application startup complete" not in log.read_text():
+            if server.poll() is not None or time.monotonic() > deadline:
+                fail_with(log)
+            time.sleep(1)
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        answer = json.load(without_proxy.open(request, timeout=300))
+    assert [answer["choices"][0]["token_ids"]] == greedy(model, [prompt])
