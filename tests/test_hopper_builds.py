@@ -80,7 +80,14 @@ def test_every_head_size_has_a_tiling(q, kv, options):
 
 def test_the_key_names_what_the_kernel_is_built_for():
     key = str(build(problem(FP16, page=2048, vectorized=True, form="page_list", capped=True)))
-    for word in ("page_size=2048", "layout=vectorized", "table=page_list", "float16", "head=128/128", "capped"):
+    for word in (
+        "page_size=2048",
+        "layout=vectorized",
+        "table=page_list",
+        "float16",
+        "head=128/128",
+        "capped",
+    ):
         assert word in key
 
 

@@ -38,7 +38,9 @@ def _require_supported(problem: Problem) -> None:
     cache, here = problem.cache, "on the hopper backend"
     if problem.q_dtype not in _Q_TYPES:
         raise refusal("q", dtype_name(problem.q_dtype), f"bfloat16, float16 or float8_e4m3fn {here}")
-    if cache.dtype != problem.q_dtype and (problem.q_dtype.itemsize == 1 or cache.dtype not in _FP8_CACHE_TYPES):
+    if cache.dtype != problem.q_dtype and (
+        problem.q_dtype.itemsize == 1 or cache.dtype not in _FP8_CACHE_TYPES
+    ):
         accepted = f"q's dtype, or float8_e4m3fn or float8_e5m2 under 16-bit q, {here}"
         raise refusal("k_cache", dtype_name(cache.dtype), accepted)
     sizes = ("k_cache", cache.head_size, _MAX_HEAD_SIZE), ("v_cache", cache.value_size, _MAX_VALUE_SIZE)

@@ -45,7 +45,11 @@ def choose_boxes(problem: Problem, tiling: Tiling) -> Boxes | None:
     k_bytes, v_bytes, width = cache.head_size * size, cache.value_size * size, tiling.value_width
     if cache.layout == "vectorized":
         depth = round_up(cache.head_size, 32 // problem.q_dtype.itemsize)
-        k_axes = [(128, 128, 1), (k_bytes // 16, depth * size // 16, cache.page_size * 16), (keys // 8,) * 2 + (128,)]
+        k_axes = [
+            (128, 128, 1),
+            (k_bytes // 16, depth * size // 16, cache.page_size * 16),
+            (keys // 8,) * 2 + (128,),
+        ]
         v_axes = [(128, 128, 1), (cache.value_size // 8, width // 8, 128)]
         v_axes.append((keys // grain, keys // grain, cache.value_size * 16))
         k = _map(problem, cache.k_strides, [*k_axes, (1, 1, 128)], 16, keys)
@@ -70,7 +74,7 @@ def _linear(problem: Problem, strides: Strides, row_bytes: int, tile_bytes: int,
 def _map(
     problem: Problem, strides: Strides, axes: list[tuple[int, int, int]], key_pitch: int, keys: int
 ) -> Map | None:
-    """Add the axis of offsets to four of (size, size in the box, stride). Boxes start `key_pitch` a key apart."""
+    """Add the axis of offsets to four of (size, size in the box, stride). Keys lie `key_pitch` apart."""
     cache, size = problem.cache, problem.cache.dtype.itemsize
     moves = [
         (cache.pages - 1, strides.page * size),

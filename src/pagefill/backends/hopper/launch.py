@@ -115,7 +115,9 @@ class HopperKernel:
     def _describe_layer(self, k_at: int, v_at: int) -> tuple[bytes, bytes]:
         """The tensor maps and the pools of K and V at these addresses."""
         boxes = self._boxes
-        maps = driver.tensor_map(k_at, boxes.k.shape) + driver.tensor_map(v_at, boxes.v.shape) if boxes else b""
+        maps = (
+            driver.tensor_map(k_at, boxes.k.shape) + driver.tensor_map(v_at, boxes.v.shape) if boxes else b""
+        )
         layer = maps, _POOLS.pack(k_at, *self._k_strides, v_at, *self._v_strides)
         if len(self._layers) >= _MOST_LAYERS:
             self._layers.clear()

@@ -10,12 +10,11 @@ from pagefill.problem import Problem
 SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 768  # barriers and items
 
-# What a consumer thread's matrices may take of its registers: beside a producer of 40 registers; beside one of
-# 56, which options that keep values of their own need; beside a warpgroup that widens; and as one of three.
-_FULL_REGISTERS = 192
-_ROOMY_REGISTERS = 176
-_WIDENING_REGISTERS = 164
-_THIRD_REGISTERS = 128
+# What a consumer thread's matrices may take of its registers.
+_FULL_REGISTERS = 192  # beside a producer of 40 registers
+_ROOMY_REGISTERS = 176  # beside one of 56, which options that keep values of their own need
+_WIDENING_REGISTERS = 164  # beside a warpgroup that widens
+_THIRD_REGISTERS = 128  # as one of three consumers
 
 
 class Tiling(NamedTuple):
@@ -42,7 +41,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
-    """The widest key tile that fits, or the one given. Neither layout nor page size has a say in its width."""
+    """The widest key tile that fits, or the one given. Layout and page size have no say in its width."""
     cache, q_bytes = problem.cache, problem.q_dtype.itemsize
     shares_rows = max(cache.head_size, cache.value_size) > 256
     rows = 64 if shares_rows else 128
@@ -59,7 +58,11 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         return own_width // 2 + keys // 2 + (0 if folds else keys * q_bytes // 8)
 
     def fits(keys: int) -> bool:
-        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and _stages(problem, rows, keys, width) >= 2
+        return (
+            keys * q_bytes % 32 == 0
+            and registers(keys) <= budget
+            and _stages(problem, rows, keys, width) >= 2
+        )
 
     keys = tile_keys or next(filter(fits, (128, 96, 80, 64, 48, 32, 16)))
     # Where products are this short beside the softmax, two consumers leave the tensor cores idle.
