@@ -10,10 +10,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from pagefill.errors import PagefillError
+from pagefill.errors import MissingBuild, PagefillError
 from pagefill.jit import nvrtc, store
 
 PROGRAM = nvrtc.Program(
@@ -104,6 +105,14 @@ def start():
         process.join()
 
 
+def is_cached(program):
+    with mock.patch.dict(os.environ, PAGEFILL_NO_JIT="1"):
+        try:
+            return bool(store.build(program))
+        except MissingBuild:
+            return False
+
+
 def only_entry(folder):
     (entry,) = folder.glob("*.kernel")
     return entry
@@ -143,7 +152,7 @@ def test_missing_compiler_says_what_to_install():
     script = """
 import sys, types
 sys.modules["cuda"] = sys.modules["cuda.bindings"] = None
-from pagefill.errors import PagefillError
+from pagefill.errors import MissingBuild, PagefillError
 from pagefill.jit import nvrtc, store
 
 def report():
@@ -175,16 +184,22 @@ def test_directory_follows_the_environment(monkeypatch):
     assert store.directory() == Path("/caches/pagefill")
     monkeypatch.setenv("PAGEFILL_CACHE_DIR", "~/kernels")
     assert store.directory() == Path("/home/user/kernels")
+    monkeypatch.setenv("PAGEFILL_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setenv("HOME", "relative")
+    assert store.directory() == Path(tempfile.gettempdir(), f"pagefill-{os.geteuid()}")
 
 
-def test_second_build_comes_from_a_private_cache(expected, folder, compiled):
-    assert not store.contains(PROGRAM)
+def test_second_build_comes_from_a_private_cache(expected, folder, compiled, request):
+    umask = os.umask(0)
+    request.addfinalizer(lambda: os.umask(umask))
+    assert not is_cached(PROGRAM)
     assert store.usage() == (0, 0)
     assert not folder.exists()
 
     first = store.build(PROGRAM)
     assert first.cubin == expected
-    assert store.contains(PROGRAM)
+    assert is_cached(PROGRAM)
     assert store.build(PROGRAM) == first
     assert compiled == [PROGRAM]
     assert store.usage() == (1, only_entry(folder).stat().st_size)
@@ -211,7 +226,7 @@ def test_each_input_is_in_the_key(expected, folder, change):
 def test_compiler_version_is_in_the_key(folder, monkeypatch):
     store.build(PROGRAM)
     monkeypatch.setattr(nvrtc, "version", lambda: "99.0.1")
-    assert not store.contains(PROGRAM)
+    assert not is_cached(PROGRAM)
 
 
 @needs_nvrtc
@@ -238,6 +253,10 @@ def swap_for_a_pipe(entry):
     os.mkfifo(entry)
 
 
+def swap_for_a_link(entry):
+    entry.symlink_to(entry.rename(entry.parent.with_name("elsewhere")))
+
+
 def give_to_another_user(entry):
     if os.geteuid() != 0:
         pytest.skip("only root can give a file away")
@@ -245,25 +264,39 @@ def give_to_another_user(entry):
 
 
 SPOILERS = {
-    "empty": lambda entry: entry.write_bytes(b""),
-    "truncated": lambda entry: entry.write_bytes(entry.read_bytes()[:-1]),
-    "extended": lambda entry: entry.write_bytes(entry.read_bytes() + b"\0"),
-    "flipped bit": flip_a_bit,
-    "another build": swap_for_another_build,
-    "pipe": swap_for_a_pipe,
-    "writable by others": lambda entry: entry.chmod(0o666),
-    "another user's": give_to_another_user,
+    "empty": (lambda entry: entry.write_bytes(b""), "checksum"),
+    "truncated": (lambda entry: entry.write_bytes(entry.read_bytes()[:-1]), "checksum"),
+    "extended": (lambda entry: entry.write_bytes(entry.read_bytes() + b"\0"), "checksum"),
+    "flipped bit": (flip_a_bit, "checksum"),
+    "another build": (swap_for_another_build, "checksum"),
+    "pipe": (swap_for_a_pipe, "not a plain file"),
+    "link": (swap_for_a_link, "a link"),
+    "writable by the group": (lambda entry: entry.chmod(0o660), "other users can write"),
+    "writable by others": (lambda entry: entry.chmod(0o606), "other users can write"),
+    "another user's": (give_to_another_user, "another user"),
 }
 
 
 @pytest.mark.parametrize("spoiler", SPOILERS)
-def test_damaged_or_foreign_entry_is_rebuilt(expected, folder, compiled, spoiler):
+def test_damaged_or_foreign_entry_is_rebuilt(expected, folder, compiled, caplog, spoiler):
+    spoil, reason = SPOILERS[spoiler]
     store.build(PROGRAM)
-    SPOILERS[spoiler](only_entry(folder))
-    assert not store.contains(PROGRAM)
+    assert caplog.messages == []
+    spoil(only_entry(folder))
+    assert not is_cached(PROGRAM)
     assert store.build(PROGRAM).cubin == expected
     assert compiled.count(PROGRAM) == 2
-    assert store.contains(PROGRAM)
+    assert is_cached(PROGRAM)
+    (warning,) = caplog.messages
+    assert reason in warning and str(folder) in warning
+
+
+def test_folder_in_place_of_an_entry_stops_nobody(expected, folder):
+    store.build(PROGRAM)
+    entry = only_entry(folder)
+    entry.unlink()
+    entry.mkdir()
+    assert store.build(PROGRAM).cubin == expected
 
 
 def test_file_in_place_of_the_folder_costs_one_warning(expected, folder, caplog):
@@ -316,4 +349,4 @@ def test_lost_builder_stops_nobody(expected, folder, start, fate):
     if fate == "killed":
         builder.kill()
     assert results.get(timeout=WAIT_SECONDS) == (expected, True)
-    assert store.contains(PROGRAM)
+    assert is_cached(PROGRAM)

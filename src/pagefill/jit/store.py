@@ -62,13 +62,11 @@ def build(program: Program) -> Binary:
         try:
             _publish(path, key, binary)
         except OSError as error:
-            _warn_once(path.parent, error.strerror)
+            _warn_once(
+                f"pagefill cannot save kernels in {path.parent} ({error.strerror}), so each process will "
+                "build its own. Set PAGEFILL_CACHE_DIR to a folder that you can write to."
+            )
         return binary
-
-
-def contains(program: Program) -> bool:
-    """Whether `build` would find a sound entry rather than compile."""
-    return _read(*_locate(program)) is not None
 
 
 def usage() -> tuple[int, int]:
@@ -95,29 +93,41 @@ def _seal(key: bytes, body: bytes) -> bytes:
     return hashlib.sha256(key + body).digest()
 
 
-def _is_trusted(status: os.stat_result) -> bool:
-    """Anyone can compute a seal, so code is taken only from files that no other user could have written."""
-    return (
-        stat.S_ISREG(status.st_mode)
-        and status.st_uid in (os.geteuid(), 0)
-        and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    )
-
-
 def _read(path: Path, key: bytes) -> Binary | None:
     """The entry at `path`, unless it is missing, damaged or foreign."""
     try:
-        # Not blocking, or a pipe in the entry's place would hang the open.
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            if not _is_trusted(os.fstat(file.fileno())):
-                return None
-            seal, body = file.read(_SEAL_BYTES), file.read()
-    except OSError:
+        body = _sound_body(path, key)
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    if seal != _seal(key, body):
+    except (OSError, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        _warn_once(f"pagefill is not using a kernel in {path.parent} ({why}), and counts it as missing.")
         return None
     log_end = _LOG_SIZE.size + _LOG_SIZE.unpack_from(body)[0]
     return Binary(cubin=body[log_end:], log=body[_LOG_SIZE.size : log_end].decode())
+
+
+def _sound_body(path: Path, key: bytes) -> bytes:
+    """Anyone can compute a seal, so code is taken only from files that no other user could have written."""
+    if path.is_symlink():
+        raise ValueError("it is a link")
+    with open(path, "rb", opener=_open_in_place) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it is not a plain file")
+        if status.st_uid not in (os.geteuid(), 0):
+            raise ValueError("it belongs to another user")
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise ValueError("other users can write to it")
+        seal, body = file.read(_SEAL_BYTES), file.read()
+    if seal != _seal(key, body):
+        raise ValueError("its checksum fails")
+    return body
+
+
+def _open_in_place(name: str, flags: int) -> int:
+    """A pipe in an entry's place must not hang the open, nor a link lead to a file that is no entry."""
+    return os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
 def _publish(path: Path, key: bytes, binary: Binary) -> None:
@@ -134,11 +144,6 @@ def _publish(path: Path, key: bytes, binary: Binary) -> None:
 
 
 @functools.cache
-def _warn_once(folder: Path, reason: str | None) -> None:
+def _warn_once(message: str) -> None:
     # Logged, since `warnings.warn` raises under -W error, and a bad cache must stop nobody.
-    logging.getLogger("pagefill").warning(
-        "pagefill cannot save kernels in %s (%s), so each process will build its own. "
-        "Set PAGEFILL_CACHE_DIR to a folder that you can write to.",
-        folder,
-        reason,
-    )
+    logging.getLogger("pagefill").warning(message)
