@@ -1,6 +1,7 @@
 """The benchmark's counting, timing logic and reports. No test here depends on how fast anything runs."""
 
 import contextlib
+import functools
 import json
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,11 +10,16 @@ import pytest
 import torch
 
 import pagefill
-from pagefill.bench import layers, peers, runner, timing, workloads
+from pagefill.bench import ceilings, cudnn, layers, peers, runner, timing, workloads
+from pagefill.bench import inputs as inputs_module
+from pagefill.bench.contender import Planned
 from pagefill.bench.inputs import make_inputs
-from pagefill.bench.results import Settings
+from pagefill.bench.results import Ceilings
+from pagefill.bench.serving import draw_batch
+from pagefill.bench.settings import Settings
+from pagefill.bench.setups import FP8, Setup, Workload
 from pagefill.bench.timing import Effort, Timer
-from pagefill.bench.workloads import WORKLOADS, Setup, Workload
+from pagefill.bench.workloads import WORKLOADS
 from pagefill.cli import bench, main
 
 CPU = torch.device("cpu")
@@ -24,6 +30,21 @@ SDPA = peers.PEERS["sdpa"].contenders
 
 def measure(workload, **settings):
     return runner.measure(workload, Settings(CPU, effort=BRIEF, **settings))
+
+
+def measure_ticking(clock, **settings):
+    """SMALL, where a call of pagefill takes 3 ms on `clock`."""
+    attention = pagefill.attention
+
+    @functools.wraps(attention)
+    def ticking(*operands, **keywords):
+        clock.ms += 3
+        return attention(*operands, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pagefill, "attention", ticking)
+        patch.setattr(runner.Call, "planning_ms", lambda _: 0.0)
+        return measure(Workload("small", "", {"pagefill": SMALL}), **settings)
 
 
 def rows_of(result):
@@ -64,10 +85,13 @@ def test_selection_by_name_group_and_pattern():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in WORKLOADS if "paths" not in name or name.endswith("-4096")]
+    "name",
+    [name for name in WORKLOADS if ("paths" not in name or name.endswith("-4096")) and name != "builds"],
 )
 def test_every_workload_runs_when_shrunk(name):
     workload = WORKLOADS[name].shrunk(512)
+    few = {label: replace(setup, requests=setup.requests[-8:]) for label, setup in workload.variants.items()}
+    workload = replace(workload, variants=few)
     result = measure(workload)
     assert result.failures == {}
     assert len(result.rows) == (3 if workload.layers else len(workload.variants))
@@ -150,7 +174,7 @@ def test_gpu_timing_replays_a_graph_between_events(clock, monkeypatch):
     assert host_runs == [1, 1, 3]
 
 
-def test_ratios_are_to_the_fastest_peer_and_not_to_a_guest(clock, monkeypatch):
+def test_ratios_are_to_the_fastest_peer_and_not_to_a_guest(clock):
     def taking(ms, action):
         def run(*arguments, **keywords):
             clock.ms += ms
@@ -161,10 +185,8 @@ def test_ratios_are_to_the_fastest_peer_and_not_to_a_guest(clock, monkeypatch):
     def peer(ms):
         return lambda inputs: taking(ms, peers.contiguous_sdpa(inputs))
 
-    monkeypatch.setattr(pagefill, "attention", taking(3, pagefill.attention))
-    monkeypatch.setattr(runner.Call, "planning_ms", lambda _: 0.0)
     rivals = {"peers": {"slow": peer(9), "fast": peer(6)}, "guests": {"guest": peer(1)}}
-    rows = rows_of(measure(Workload("small", "", {"pagefill": SMALL}), **rivals))
+    rows = rows_of(measure_ticking(clock, **rivals))
     assert (rows["pagefill"].versus, rows["fast"].versus) == ("fast", None)
     assert (rows["pagefill"].time_ratio, rows["pagefill"].rate_ratio) == pytest.approx((0.5, 2))
     assert rows["pagefill"].tflops == pytest.approx(SMALL.flops / 3e9)
@@ -190,10 +212,120 @@ def test_refusals_cost_only_their_own_rows():
     assert list(result.failures) == ["bad"]
 
 
-def test_cudnn_peer_computes_the_same_attention(monkeypatch):
-    monkeypatch.setattr(torch.nn.attention, "sdpa_kernel", contextlib.nullcontext)
-    inputs = make_inputs(replace(SMALL, requests=((24, 24),) * 2), CPU)
-    assert inputs.error(peers.gather_then_cudnn(inputs)()) < 1e-2
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"requests": ((24, 24),) * 2},
+        {"requests": ((5, 41),) * 3},
+        {"requests": ((30, 41),), "page_size": 1, "value_size": 32},
+        {"requests": ((5, 41),) * 2, "kv_dtype": FP8},
+        {"requests": ((5, 41),) * 2, "kv_dtype": FP8, "q_dtype": FP8},
+    ],
+)
+def test_cudnn_peer_aligns_its_mask_to_the_last_key(changes, monkeypatch):
+    """Against a stand-in for cuDNN, whose mask is aligned to the first key."""
+
+    def top_left(q, k, v, causal, scale, with_lse):
+        k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
+        scores = q.double() @ k.mT * scale
+        if causal:
+            scores += torch.full(scores.shape[2:], -torch.inf).triu(1)
+        lse = scores.logsumexp(-1, keepdim=True).float() if with_lse else None
+        return (scores.softmax(-1) @ v).to(q.dtype), lse
+
+    monkeypatch.setattr(cudnn, "attend", top_left)
+    inputs = make_inputs(replace(SMALL, **changes), CPU)
+    assert inputs.error(cudnn.gather_then_cudnn(inputs)()) < 5e-3
+
+
+def test_a_wrong_peer_is_shown_but_is_never_the_fastest(clock):
+    def peer(ms, factor):
+        def prepare(inputs):
+            def run():
+                clock.ms += ms
+                return peers.contiguous_sdpa(inputs)() * factor
+
+            return run
+
+        return prepare
+
+    rivals = {"wrong": peer(1, 1.1), "nan": peer(1, torch.nan), "right": peer(5, 1), "slow": peer(9, 1)}
+    result = measure_ticking(clock, peers=rivals)
+    rows = rows_of(result)
+    assert {name: (row.right, row.versus) for name, row in rows.items()} == {
+        "pagefill": (True, "right"),
+        "wrong": (False, None),
+        "nan": (False, None),
+        "right": (True, None),
+        "slow": (True, "right"),
+    }
+    assert result.failures == {}
+
+
+def test_a_peers_planning_is_timed_apart(clock):
+    def tick(ms):
+        clock.ms += ms
+
+    def prepare(inputs):
+        run = peers.contiguous_sdpa(inputs)
+        return Planned(lambda: tick(2) or run(), lambda: tick(7), on_device=True)
+
+    row = rows_of(measure_ticking(clock, peers={"peer": prepare}))["peer"]
+    assert (row.ms, row.planning_ms, row.planning_host_ms) == pytest.approx((2, 7, 7))
+
+
+def test_what_would_stay_in_l2_is_read_from_copies_by_turns(monkeypatch):
+    monkeypatch.setattr(inputs_module, "l2_bytes", lambda device: SMALL.bytes)
+    read = {"pagefill": [], "peer": []}
+    attention = pagefill.attention
+
+    @functools.wraps(attention)
+    def spy(q, k, v, *rest, **keywords):
+        read["pagefill"].append((q.data_ptr(), k.data_ptr(), v.data_ptr()))
+        return attention(q, k, v, *rest, **keywords)
+
+    def peer(x):
+        run = peers.contiguous_sdpa(x)
+        return lambda: read["peer"].append((x.q.data_ptr(), x.k.data_ptr(), x.v.data_ptr())) or run()
+
+    monkeypatch.setattr(pagefill, "attention", spy)
+    result = measure(Workload("small", "", {"pagefill": SMALL}), peers={"peer": peer})
+    assert [(row.copies, row.right) for row in result.rows] == [(3, True)] * 2
+    turns = read["pagefill"][:3]
+    assert len({address for copy in turns for address in copy}) == 9
+    assert all(calls == turns * (len(calls) // 3) for calls in read.values())
+
+
+def test_ceilings_count_a_products_operations_and_a_copys_bytes_both_ways(clock, monkeypatch):
+    def race(timers, *_):
+        return {name: timing.Timing(2.0, 0.0) for name, timer in timers.items() if timer.replay().any()}
+
+    monkeypatch.setattr(ceilings, "race", race)
+    found = ceilings.measure([torch.bfloat16], CPU, BRIEF, shrink=16)
+    assert found == Ceilings({"float32": pytest.approx(64**3 / 1e9)}, pytest.approx(2**24 / 1e6))
+
+
+@pytest.mark.parametrize(("tflops", "gbps"), [(1.0, 1e6), (1e6, 1.0)])
+def test_the_share_is_of_the_ceiling_that_binds(tflops, gbps):
+    limits = Ceilings({"bfloat16": tflops}, gbps)
+    (row,) = measure(Workload("small", "", {"pagefill": SMALL}), ceilings=limits).rows
+    assert row.share == pytest.approx(row.tflops if tflops == 1 else row.gbps)
+
+
+def test_drawn_batches_are_legal_varied_and_fixed_by_their_seed():
+    draws = [draw_batch(seed) for seed in range(200)]
+    assert len(set(draws)) == 200
+    assert all(0 < new <= total for setup in draws for new, total in setup.requests)
+    assert {setup.new_tokens for setup in draws} == {512, 2048, 4096, 8192}
+    assert workloads.select(["random-199"])[0].setup == draws[199]
+    assert [setup.kv_tokens for setup in draws[:2]] == [21276, 32787]
+
+
+def test_builds_are_timed_in_new_processes_and_leave_the_users_cache_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("PAGEFILL_CACHE_DIR", str(tmp_path))
+    result = measure(WORKLOADS["builds"], backend="cpu")
+    assert result.failures == {} and len(result.figures) == 4 and min(result.figures.values()) > 0
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_building_ahead_reaches_both_paths_without_any_work(monkeypatch):

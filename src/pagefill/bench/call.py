@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from pagefill.api.choice import Setting
 from pagefill.api.explain import Explanation
 from pagefill.api.place import current_place
 from pagefill.bench.inputs import Inputs
-from pagefill.bench.timing import Effort, graph_timer, race, repeated
+from pagefill.bench.timing import brief_ms, repeated
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +27,31 @@ class Call:
     backend: str
     path: str
     invariant: bool = False
+    spares: Sequence[Inputs] = ()
+    """Copies of `inputs` that later layers read by turns."""
 
     @functools.cached_property
     def _keywords(self) -> dict[str, Any]:
         choices = {"backend": self.backend, "path": self.path, "invariant": self.invariant}
-        return {**self.inputs.options, **choices, "out": self.inputs.blank_output()}
+        return {**self.inputs.options, **choices}
+
+    @functools.cached_property
+    def _layers(self) -> list[functools.partial[Any]]:
+        """A call over each copy, which lacks only its batch."""
+        return [
+            functools.partial(pagefill.attention, x.q, *x.caches, out=x.blank_output(), **self._keywords)
+            for x in (self.inputs, *self.spares)
+        ]
 
     def explain(self) -> Explanation:
-        return pagefill.explain(self.inputs.q, *self.inputs.caches, self.inputs.batch(), **self._keywords)
+        return pagefill.explain(
+            self.inputs.q, *self.inputs.caches, self.inputs.batch(), **self._layers[0].keywords
+        )
 
     def layers(self, count: int) -> torch.Tensor:
         """A forward pass: a new batch, planned once, and `count` layers over it."""
-        operands = self.inputs.q, *self.inputs.caches, self.inputs.batch()
-        out: torch.Tensor = repeated(lambda: pagefill.attention(*operands, **self._keywords))(count)
+        batch = self.inputs.batch()
+        out: torch.Tensor = repeated(*(functools.partial(layer, batch) for layer in self._layers))(count)
         return out
 
     def plan(self) -> None:
@@ -52,10 +65,18 @@ class Call:
     @functools.cached_property
     def _setting(self) -> Setting:
         defaults = inspect.signature(pagefill.attention).parameters
-        keywords = tuple(self._keywords.get(name, defaults[name].default) for name in Keywords._fields)
+        given = self._layers[0].keywords
+        keywords = tuple(given.get(name, defaults[name].default) for name in Keywords._fields)
         return checked(self.inputs.q, *self.inputs.caches, self.inputs.batch()._table, keywords).setting
 
     def planning_ms(self) -> float:
         """The device's time for `plan`."""
-        device, effort = self.inputs.q.device, Effort(rounds=3, milliseconds=1.0)
-        return race({"plan": graph_timer(repeated(self.plan), device, effort)}, device, effort)["plan"].ms
+        return brief_ms(self.plan, self.inputs.q.device)
+
+    def scratch_bytes(self) -> int:
+        """The most GPU memory that a forward pass takes beyond its operands and output."""
+        self.layers(1)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.layers(1)
+        return torch.cuda.max_memory_allocated() - before

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 
 import pagefill
 from pagefill import reference
-from pagefill.bench.workloads import FP8, Setup
+from pagefill.bench.setups import FP8, Setup
 from pagefill.cache import VECTOR_BYTES
 from pagefill.errors import refusal
 
@@ -19,6 +19,10 @@ FP8_SCALE = 1 / 32
 _SPARE_PAGES = 3
 _SAMPLED_REQUESTS = 8
 _SAMPLED_ROWS = 48
+_FLUSHES = 3
+"""A copy is read again only after traffic of about this many times the L2 cache's size."""
+_MOST_COPIES = 32
+_MOST_COPIED_BYTES = 2**33
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +52,8 @@ class Inputs:
 
     @property
     def _token_list(self) -> bool:
-        """Whether this is SGLang's form: a list of slots in a `[slots, H, D]` pool."""
-        return self.setup.table == "page_list" and self.setup.page_size == 1
+        """Whether the pool is `[slots, H, D]`: SGLang's list of slots, or no paging at all."""
+        return self.setup.table != "block_table" and self.setup.page_size == 1
 
     @property
     def options(self) -> dict[str, Any]:
@@ -68,10 +72,28 @@ class Inputs:
         cu_q, bound = self.cu_seqlens_q, self.setup.kv_tokens
         if self.setup.table == "block_table":
             return pagefill.Batch.from_block_table(cu_q, self.block_table, self.kv_lens, max_kv_tokens=bound)
+        if self.setup.table == "varlen":
+            return pagefill.Batch.from_varlen(cu_q, self.kv_indptr, max_kv_tokens=bound)
         last = None if self._token_list else self.last_page_lens
         return pagefill.Batch.from_page_list(
             cu_q, self.kv_indptr, self.page_indices, last, max_kv_tokens=bound
         )
+
+    @property
+    def nbytes(self) -> int:
+        """Of q and the pool."""
+        return self.q.nbytes + self.k.nbytes + (0 if self.setup.latent else self.v.nbytes)
+
+    @functools.cached_property
+    def spares(self) -> list["Inputs"]:
+        """Copies of q and the pool that take turns with these, as layers do, so that none stays in L2."""
+        wanted = -(-_FLUSHES * l2_bytes(self.q.device) // self.setup.bytes)
+        return [self._copy() for _ in range(min(wanted, _MOST_COPIES, _MOST_COPIED_BYTES // self.nbytes) - 1)]
+
+    def _copy(self) -> "Inputs":
+        k = self.k.clone()
+        v = k[..., : self.setup.value_size] if self.setup.latent else self.v.clone()
+        return replace(self, q=self.q.clone(), k=k, v=v)
 
     def blank_output(self) -> torch.Tensor:
         """NaN, so that a row left unwritten shows in the error."""
@@ -94,13 +116,16 @@ class Inputs:
     def _sample(self) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """Rows of q, how many of them each request has, and the reference's output for them."""
         spans = list(itertools.pairwise(self.cu_seqlens_q.tolist()))
-        samples = [
-            torch.linspace(start, end - 1, _SAMPLED_ROWS).long().unique()
-            for start, end in spans[:: -(-len(spans) // _SAMPLED_REQUESTS)]
-        ]
+        chosen = {*spans[:: -(-len(spans) // _SAMPLED_REQUESTS)], max(spans, key=lambda s: s[1] - s[0])}
+        samples = [torch.linspace(start, end - 1, _SAMPLED_ROWS).long().unique() for start, end in chosen]
         rows = torch.cat(samples).to(self.q.device)
         expected = reference.attention(self.q, self.k, self.v, self.batch(), rows=rows, **self.options)
         return rows, [len(sample) for sample in samples], cast(torch.Tensor, expected)
+
+
+def l2_bytes(device: torch.device) -> int:
+    """0 on the CPU, where nothing is rotated."""
+    return int(torch.cuda.get_device_properties(device).L2_cache_size) if device.type == "cuda" else 0
 
 
 def vectorized(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -115,7 +140,7 @@ def vectorized(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Te
 
 
 def make_inputs(setup: Setup, device: torch.device) -> Inputs:
-    """Normal values in shuffled pages. Setups that differ only in dtype or options get the same values."""
+    """Values in shuffled pages. Setups that differ only in dtype or options get the same values."""
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -130,10 +155,12 @@ def make_inputs(setup: Setup, device: torch.device) -> Inputs:
     counts = [-(-total // setup.page_size) for total in totals]
     pool = (sum(counts) + _SPARE_PAGES, setup.page_size, setup.kv_heads)
     pages = torch.randperm(pool[0], device=device, generator=generator)[_SPARE_PAGES:].int()
+    if setup.table == "varlen":
+        pages = torch.arange(len(pages), dtype=torch.int32, device=device)
     q = normal(setup.q_dtype, setup.new_tokens, setup.q_heads, setup.head_size)
     k = normal(setup.kv_dtype, *pool, setup.head_size)
     v = k[..., : setup.value_size] if setup.latent else normal(setup.kv_dtype, *pool, setup.value_size)
-    return Inputs(
+    inputs = Inputs(
         setup,
         q,
         k,
@@ -145,3 +172,10 @@ def make_inputs(setup: Setup, device: torch.device) -> Inputs:
         page_indices=pages,
         last_page_lens=integers([(total - 1) % setup.page_size + 1 for total in totals]),
     )
+    if setup.activations:
+        for request, rows in enumerate(q.split(new)):
+            slots = inputs.slots(request)
+            queries, keys, values = setup.activations.request(len(rows), len(slots), setup.kv_heads, device)
+            rows.copy_(queries)
+            k.flatten(0, 1)[slots], v.flatten(0, 1)[slots] = keys, values
+    return inputs

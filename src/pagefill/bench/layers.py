@@ -9,9 +9,10 @@ import torch
 import pagefill
 from pagefill.bench.call import Call
 from pagefill.bench.inputs import Inputs, make_inputs
-from pagefill.bench.results import Result, Row, Settings, noting
+from pagefill.bench.results import Result, Row, noting
+from pagefill.bench.settings import Settings
+from pagefill.bench.setups import Setup, Workload
 from pagefill.bench.timing import Timer, graph_timer, host_ms, race, repeated
-from pagefill.bench.workloads import Setup, Workload
 
 REBUILT = "gather, rebuilt each layer"
 
@@ -85,7 +86,8 @@ def _race_passes(inputs: Inputs, layers: int, settings: Settings, result: Result
     effort = settings.effort._replace(rounds=-(-settings.effort.rounds // 2))  # a pass is many samples long
     timings = race(timers, settings.device, effort)
     rows = {
-        name: Row.of(name, timing, inputs.setup, errors[name], layers) for name, timing in timings.items()
+        name: Row.of(name, timing, inputs.setup, errors[name], settings.ceilings, layers)
+        for name, timing in timings.items()
     }
     for name, row in rows.items():
         if name != REBUILT and REBUILT in rows:

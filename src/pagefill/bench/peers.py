@@ -1,37 +1,28 @@
-"""Other libraries' kernels behind one call: `prepare(inputs)` plans, untimed, and returns `run() -> out`.
+"""Other libraries' kernels as contenders, each with the best settings known for it."""
 
-A peer that cannot do a workload raises, from either call. The first `run` may compile.
-"""
-
+import functools
 import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
+from pagefill.bench.contender import NotApplicableError, Planned, Prepare, Run, decline
+from pagefill.bench.cudnn import gather_then_cudnn
 from pagefill.bench.inputs import FP8_SCALE, Inputs
-from pagefill.bench.workloads import FP8
-
-Run = Callable[[], torch.Tensor]
-Prepare = Callable[[Inputs], Run]
-
-
-class NotApplicableError(Exception):
-    """The peer has no kernel for this workload."""
-
-
-def _require_plain(inputs: Inputs) -> None:
-    setup = inputs.setup
-    if setup.kv_dtype == FP8 or setup.window or setup.head_size != setup.value_size:
-        raise NotApplicableError("raced only without FP8, a window or unequal head sizes")
+from pagefill.bench.setups import FP8
 
 
 def _longest(inputs: Inputs) -> dict[str, int]:
     new, totals = zip(*inputs.setup.requests, strict=True)
     return {"max_seqlen_q": max(new), "max_seqlen_k": max(totals)}
+
+
+def _window(inputs: Inputs) -> tuple[int, int]:
+    return (inputs.setup.window - 1, 0) if inputs.setup.window else (-1, -1)
 
 
 def flash_attention_3(inputs: Inputs, splits: int) -> Run:
@@ -41,8 +32,7 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
     setup, q, k = inputs.setup, inputs.q, inputs.k
     if not fa.FA3_AVAILABLE:
         raise ImportError(fa.FA3_UNAVAILABLE_REASON)
-    if q.dtype != k.dtype:
-        raise NotApplicableError("it takes one dtype for q and the cache")
+    decline(inputs, "16-bit queries over FP8")
     if splits * q.numel() >= 2**31:
         raise NotApplicableError("too many partial outputs")
     extras = {}
@@ -56,10 +46,11 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
         **_longest(inputs),
         "cu_seqlens_q": inputs.cu_seqlens_q,
         "causal": True,
-        "window_size": inputs.options.get("window", (-1, -1)),
+        "window_size": _window(inputs),
         "num_splits": splits,
     }
-    schedule = fa.get_scheduler_metadata(
+    plan = partial(
+        fa.get_scheduler_metadata,
         batch_size=len(setup.requests),
         num_heads_q=setup.q_heads,
         num_heads_kv=setup.kv_heads,
@@ -70,7 +61,7 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
         page_size=setup.page_size,
         **common,
     )
-    return partial(
+    run = partial(
         fa.flash_attn_varlen_func,
         q,
         k,
@@ -79,15 +70,20 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
         seqused_k=inputs.kv_lens,
         block_table=inputs.block_table,
         softmax_scale=setup.head_size**-0.5,
-        scheduler_metadata=schedule,
+        scheduler_metadata=plan(),
         fa_version=3,
         **common,
         **extras,
     )
+    return Planned(run, plan, on_device=True)
 
 
 def flashinfer_prefill(inputs: Inputs, backend: str) -> Run:
-    _require_plain(inputs)
+    """Planned from lengths on the host, as engines do. Each dtype, head size and window compiles anew."""
+    setup, q, k, v = inputs.setup, inputs.q, inputs.k, inputs.v
+    decline(inputs, "a latent cache", "FP8 queries" if backend == "fa2" else "16-bit queries over FP8")
+    if setup.value_size < setup.head_size:  # it needs equal strides, so V's rows are padded, untimed
+        v = torch.empty_like(k)[..., : setup.value_size].copy_(v)
     if os.path.exists("/usr/local/cuda/bin/nvcc"):  # FlashInfer's own guess fails if nvcc on PATH is a link.
         os.environ.setdefault("CUDA_HOME", "/usr/local/cuda")
     # Its Hopper kernels include cuRAND's headers, which a small toolkit lacks and torch's dependencies bring.
@@ -96,22 +92,51 @@ def flashinfer_prefill(inputs: Inputs, backend: str) -> Run:
     )
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-    setup, q = inputs.setup, inputs.q
-    workspace = torch.zeros(2**30, dtype=torch.uint8, device=q.device)
-    wrapper = BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
-    table = inputs.cu_seqlens_q, inputs.kv_indptr, inputs.page_indices, inputs.last_page_lens
-    geometry = setup.q_heads, setup.kv_heads, setup.head_size, setup.page_size
-    wrapper.plan(*table, *geometry, causal=True, q_data_type=q.dtype)
-    return partial(wrapper.run, q, (inputs.k, inputs.v), out=inputs.blank_output())
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(_flashinfer_workspace(q.device), "NHD", backend=backend)
+    plan = partial(
+        wrapper.plan,
+        *(
+            inputs.cu_seqlens_q.cpu(),
+            inputs.kv_indptr.cpu(),
+            inputs.page_indices,
+            inputs.last_page_lens.cpu(),
+        ),
+        *(setup.q_heads, setup.kv_heads, setup.head_size, setup.page_size),
+        head_dim_vo=setup.value_size,
+        causal=True,
+        window_left=_window(inputs)[0],
+        q_data_type=q.dtype,
+        kv_data_type=k.dtype,
+        o_data_type=setup.out_dtype,
+    )
+    plan()
+    run = partial(wrapper.run, q, (k, v), out=inputs.blank_output())
+    if q.dtype == FP8:  # given by position, the scales go into the kernel
+        run = partial(run, FP8_SCALE, FP8_SCALE, FP8_SCALE)
+    elif k.dtype == FP8:
+        run = partial(run, k_scale=FP8_SCALE, v_scale=FP8_SCALE)
+    return Planned(run, plan, on_device=False)
+
+
+@functools.cache
+def _flashinfer_workspace(device: torch.device) -> torch.Tensor:
+    """For partial results alone, so wrappers share it."""
+    return torch.zeros(2**30, dtype=torch.uint8, device=device)
 
 
 def triton_unified(inputs: Inputs) -> Run:
     """With the split threshold and scratch that vLLM's Triton backend gives it under speculative decoding."""
-    _require_plain(inputs)
+    decline(inputs, "unequal head sizes")
     from vllm.v1.attention.ops.triton_unified_attention import MAX_3D_QUERY_LEN, unified_attention
+    from vllm.v1.kv_cache_interface import KVQuantMode
 
     setup, out = inputs.setup, inputs.blank_output()
     threshold, segments = 128 // setup.kv_heads, 16
+    scales: dict[str, Any] = dict.fromkeys(("q_descale", "k_descale", "v_descale"))
+    for name in "qkv":
+        if f"{name}_scale" in inputs.options:
+            scales[f"{name}_descale"] = torch.full((1,), FP8_SCALE, device=out.device)
+            scales["kv_quant_mode"] = KVQuantMode.FP8_PER_TENSOR
     partials = (threshold * MAX_3D_QUERY_LEN, setup.q_heads, segments)
     launch = partial(
         unified_attention,
@@ -124,7 +149,7 @@ def triton_unified(inputs: Inputs) -> Run:
         block_table=inputs.block_table,
         softmax_scale=setup.head_size**-0.5,
         causal=True,
-        window_size=(-1, -1),
+        window_size=_window(inputs),
         softcap=0,
         seq_threshold_3D=threshold,
         num_par_softmax_segments=segments,
@@ -133,7 +158,7 @@ def triton_unified(inputs: Inputs) -> Run:
         ),
         softmax_segm_max=torch.empty(partials, device=out.device),
         softmax_segm_expsum=torch.empty(partials, device=out.device),
-        **dict.fromkeys(("q_descale", "k_descale", "v_descale")),
+        **scales,
         **_longest(inputs),
     )
     return partial(_filled, launch, out)
@@ -141,7 +166,7 @@ def triton_unified(inputs: Inputs) -> Run:
 
 def triton_prefix(inputs: Inputs) -> Run:
     """Given, untimed, a copy of the cache in its own layout and the new keys and values as dense tensors."""
-    _require_plain(inputs)
+    decline(inputs, "an FP8 cache", "unequal head sizes")
     from vllm.v1.attention.ops.prefix_prefill import context_attention_fwd
 
     k, v, out, longest = inputs.k, inputs.v, inputs.blank_output(), _longest(inputs)
@@ -163,6 +188,7 @@ def triton_prefix(inputs: Inputs) -> Run:
         max_input_len=longest["max_seqlen_q"],
         k_scale=one,
         v_scale=one,
+        sliding_window=inputs.setup.window,
         causal=True,
     )
     return partial(_filled, launch, out)
@@ -173,31 +199,9 @@ def _filled(launch: Callable[[], object], out: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def gather_then_cudnn(inputs: Inputs) -> Run:
-    """cuDNN on contiguous copies, with the copying timed too."""
-    _require_plain(inputs)
-    requests = inputs.setup.requests
-    if len({length for request in requests for length in request}) > 1:
-        raise NotApplicableError("raced only where all requests are new and of one length")
-    slots = torch.stack([inputs.slots(b) for b in range(len(requests))])
-
-    def run() -> torch.Tensor:
-        dense = (
-            inputs.q.unflatten(0, slots.shape),
-            inputs.k.flatten(0, 1)[slots],
-            inputs.v.flatten(0, 1)[slots],
-        )
-        q, k, v = (tensor.transpose(1, 2) for tensor in dense)
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return out.transpose(1, 2).flatten(0, 1)
-
-    return run
-
-
 def contiguous_sdpa(inputs: Inputs) -> Run:
     """PyTorch's own attention, a request at a time. Its contiguous copies and masks are made untimed."""
-    _require_plain(inputs)
+    decline(inputs, "an FP8 cache", "a window")
     calls = []
     queries = inputs.q.split([new for new, _ in inputs.setup.requests])
     for b, (new, total) in enumerate(inputs.setup.requests):
@@ -222,7 +226,10 @@ PEERS = {
         "vllm",
         "cuda",
         False,
-        {"FA3": partial(flash_attention_3, splits=0), "FA3 32 splits": partial(flash_attention_3, splits=32)},
+        {
+            name: partial(flash_attention_3, splits=splits)
+            for name, splits in (("FA3", 0), ("FA3 unsplit", 1), ("FA3 32 splits", 32))
+        },
     ),
     "cudnn": Peer("torch", "cuda", False, {"gather + cuDNN": gather_then_cudnn}),
     "flashinfer-fa2": Peer(

@@ -1,27 +1,35 @@
-"""What a run is told and what it finds."""
+"""What a run finds. These classes are the saved JSON's fields too."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
-import torch
+from pagefill.bench.contender import NotApplicableError
+from pagefill.bench.setups import Setup
+from pagefill.bench.timing import Timing
+from pagefill.cache import dtype_name
 
-from pagefill.bench.peers import NotApplicableError, Prepare
-from pagefill.bench.timing import Effort, Timing
-from pagefill.bench.workloads import Setup
+Role = Literal["pagefill", "peer", "guest"]
 
 
-@dataclass(frozen=True)
-class Settings:
-    device: torch.device
-    backend: str = "auto"
-    layouts: Sequence[str] = ("linear",)
-    """Each variant that leaves its layout open races in all of these, and likewise on all `paths`."""
-    paths: Sequence[str] = ("auto",)
-    peers: Mapping[str, Prepare] = field(default_factory=dict)
-    guests: Mapping[str, Prepare] = field(default_factory=dict)
-    """Further contenders. They race as peers do, but ratios are taken to them only where no peer ran."""
-    effort: Effort = field(default_factory=Effort)
+@dataclass
+class Ceilings:
+    tflops: dict[str, float] = field(default_factory=dict)
+    """Of a large matrix product, by dtype. On a CPU, float32's stands for all."""
+    gbps: float | None = None
+    """Of a large copy, counting bytes read and written."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """Why each that was not measured was not."""
+
+    def floor_ms(self, setup: Setup) -> float | None:
+        """The time of the arithmetic or of the traffic at these rates, whichever is longer."""
+        name = dtype_name(setup.q_dtype)
+        tflops = None if name in self.absent else self.tflops.get(name) or self.tflops.get("float32")
+        return (
+            max(setup.flops / tflops / 1e9, setup.bytes / self.gbps / 1e6) if tflops and self.gbps else None
+        )
 
 
 @dataclass
@@ -29,12 +37,21 @@ class Row:
     """One contender's line. Times are for one call, or for one pass where the workload has layers."""
 
     name: str
+    role: Role
     ms: float
     spread: float
     tflops: float
     gbps: float
-    error: float
+    error: float | None
+    """None if it is not finite, or could not be found."""
+    right: bool
+    share: float | None = None
+    """Of the ceiling that binds."""
+    copies: int = 1
     planning_ms: float | None = None
+    planning_host_ms: float | None = None
+    peak_mib: float | None = None
+    scratch_mib: float | None = None
     path: str | None = None
     build: str | None = None
     versus: str | None = None
@@ -42,9 +59,20 @@ class Row:
     rate_ratio: float | None = None
 
     @classmethod
-    def of(cls, name: str, timing: Timing, setup: Setup, error: float, calls: int = 1) -> "Row":
-        seconds = timing.ms / 1e3 / calls
-        return cls(name, *timing, setup.flops / seconds / 1e12, setup.bytes / seconds / 1e9, error)
+    def of(
+        cls, name: str, timing: Timing, setup: Setup, error: float, ceilings: Ceilings, calls: int = 1
+    ) -> "Row":
+        ms, floor = timing.ms / calls, ceilings.floor_ms(setup)
+        return cls(
+            name,
+            "pagefill",
+            *timing,
+            tflops=setup.flops / ms / 1e9,
+            gbps=setup.bytes / ms / 1e6,
+            error=error if math.isfinite(error) else None,
+            right=error <= setup.wrong_above,
+            share=floor and floor / ms,
+        )
 
     def compare(self, other: "Row") -> None:
         self.versus = other.name
@@ -54,7 +82,10 @@ class Row:
 @dataclass
 class Result:
     workload: str
+    group: str
     description: str
+    entrant: str | None = None
+    """The row of pagefill's that is held against the peers, if they race: always its first variant."""
     rows: list[Row] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
     """Single measurements. Each name ends with its unit."""
@@ -62,6 +93,27 @@ class Result:
     """Why each peer that did not run did not."""
     failures: dict[str, str] = field(default_factory=dict)
     """What went wrong in pagefill or in the benchmark."""
+    fatal: list[str] = field(default_factory=list)
+    """The contenders whose faults ended the GPU's context. A resumed run leaves them out."""
+    finished: bool = True
+    """False if one of them has just done so, and the others have yet to race."""
+
+    def fastest(self, role: Role) -> Row | None:
+        """Of those whose output is right."""
+        rivals = (row for row in self.rows if row.role == role and row.right)
+        return min(rivals, key=lambda row: row.ms, default=None)
+
+
+@dataclass
+class Report:
+    device: str
+    backend: str
+    versions: dict[str, str]
+    """Of pagefill, torch and the peers' packages."""
+    rounds: int
+    shrink: int
+    ceilings: Ceilings = field(default_factory=Ceilings)
+    results: list[Result] = field(default_factory=list)
 
 
 @contextlib.contextmanager

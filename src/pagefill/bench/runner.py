@@ -3,75 +3,121 @@
 import contextlib
 import gc
 import itertools
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, cast
 
 import torch
 
-from pagefill.bench import layers
+from pagefill.bench import builds, layers
 from pagefill.bench.call import Call
+from pagefill.bench.contender import Planned, Prepare
 from pagefill.bench.inputs import Inputs, make_inputs
-from pagefill.bench.results import Result, Row, Settings, noting
-from pagefill.bench.timing import Timer, graph_timer, race, repeated
-from pagefill.bench.workloads import Setup, Workload
+from pagefill.bench.results import Result, Role, Row, noting
+from pagefill.bench.settings import Settings
+from pagefill.bench.setups import Setup, Workload
+from pagefill.bench.timing import Timer, brief_ms, graph_timer, host_ms, is_lost, race, repeated
+
+_MIB = 2**20
 
 
 @dataclass
 class _Contender:
     inputs: Inputs
     timer: Timer
-    call: Call | None = None
-    baseline: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Fields of its row that are known before the race."""
 
 
-def measure(workload: Workload, settings: Settings) -> Result:
-    """Run `workload`. Whatever goes wrong is in the result, not raised."""
-    result = Result(workload.name, str(workload.setup))
+def measure(workload: Workload, settings: Settings, fatal: Sequence[str] = ()) -> Result:
+    """Run `workload` without the contenders in `fatal`. Whatever goes wrong is in the result, not raised."""
+    result = Result(workload.name, workload.group, str(workload.setup), fatal=list(fatal))
     if settings.device.type == "cuda":
         gc.collect()  # or an earlier workload's graphs may be destroyed in the middle of a capture
+    run = layers.measure if workload.layers else builds.measure if workload.builds else _measure_calls
     with noting(result.failures, workload.name), torch.no_grad():
-        (layers.measure if workload.layers else _measure_calls)(workload, settings, result)
-    limit = max(setup.wrong_above for setup in workload.variants.values())
+        run(workload, settings, result)
     for row in result.rows:
-        if row.name not in {**settings.peers, **settings.guests} and not row.error <= limit:
-            result.failures[row.name] = f"wrong result: its error is {row.error:.1e}"
+        if row.role == "pagefill" and not row.right:
+            error = "not finite" if row.error is None else f"{row.error:.1e}"
+            result.failures.setdefault(row.name, f"wrong result: its error is {error}")
     return result
 
 
 def _measure_calls(workload: Workload, settings: Settings, result: Result) -> None:
-    device, effort = settings.device, settings.effort
-    contenders: dict[str, _Contender] = {}
-    made: dict[Setup, Inputs] = {}
+    device, variants = settings.device, list(_variants(workload, settings))
+    result.entrant = variants[0][0] if workload.peers else None
+    made = cache(partial(make_inputs, device=device))
 
     def inputs_for(setup: Setup) -> Inputs:
-        data = replace(setup, path=None, invariant=False, layout=setup.layout or "linear")
-        if data not in made:
-            made[data] = make_inputs(data, device)
-        return made[data]
+        return made(replace(setup, path=None, invariant=False, layout=setup.layout or "linear"))
 
-    for name, setup, baseline in _variants(workload, settings):
-        with noting(result.failures, name):
-            call = Call(inputs_for(setup), settings.backend, setup.path or "auto", setup.invariant)
-            timer = graph_timer(call.layers, device, effort)
-            contenders[name] = contender = _Contender(call.inputs, timer, call, baseline)
-            contender.timer = timer._replace(once_ms=call.planning_ms())
+    entries: dict[str, tuple[Role, Setup, Callable[[Inputs], _Contender]]] = {
+        name: ("pagefill", setup, partial(_ours, setup, workload.memory, settings))
+        for name, setup, _ in variants
+    }
     for name, prepare in {**settings.peers, **settings.guests}.items() if workload.peers else ():
-        with noting(result.absent, name):
-            inputs = inputs_for(workload.setup)
-            contenders[name] = _Contender(inputs, graph_timer(repeated(prepare(inputs)), device, effort))
+        role: Role = "guest" if name in settings.guests else "peer"
+        entries[name] = role, workload.setup, partial(_theirs, prepare, settings, result.absent, name)
 
-    timings = race({name: contender.timer for name, contender in contenders.items()}, device, effort)
+    contenders: dict[str, _Contender] = {}
+    for name, (role, setup, enter) in entries.items():
+        problems = result.failures if role == "pagefill" else result.absent
+        if name in result.fatal:
+            problems[name] = "a fault in it ended the GPU's context"
+            continue
+        with noting(problems, name):
+            contenders[name] = enter(inputs_for(setup))
+        if is_lost(device):
+            result.fatal.append(name)
+            result.finished = False
+            return
+
+    timings = race({name: contender.timer for name, contender in contenders.items()}, device, settings.effort)
     for name, contender in contenders.items():
-        error = contender.inputs.error(_timed_output(contender.timer))
-        row = Row.of(name, timings[name], contender.inputs.setup, error)
-        if contender.call:
-            explained = contender.call.explain()
-            row.planning_ms, row.path, row.build = contender.timer.once_ms, explained.path, explained.build
-        result.rows.append(row)
-    _compare(result.rows, {name: contender.baseline for name, contender in contenders.items()}, settings)
+        inputs, role, error = contender.inputs, entries[name][0], math.nan
+        with noting(result.failures if role == "pagefill" else result.absent, name):
+            error = inputs.error(_timed_output(contender.timer))
+        row = Row.of(name, timings[name], inputs.setup, error, settings.ceilings)
+        result.rows.append(replace(row, role=role, copies=1 + len(inputs.spares), **contender.facts))
+    _compare(result, {name: baseline for name, _, baseline in variants})
+
+
+def _ours(setup: Setup, memory: bool, settings: Settings, inputs: Inputs) -> _Contender:
+    device = settings.device
+    call = Call(inputs, settings.backend, setup.path or "auto", setup.invariant, inputs.spares)
+    timer = graph_timer(call.layers, device, settings.effort, 1 + len(inputs.spares))
+    explained, planning = call.explain(), call.planning_ms()
+    facts: dict[str, Any] = {"path": explained.path, "build": explained.build, "planning_ms": planning}
+    if device.type == "cuda":
+        facts["planning_host_ms"] = _host_planning_ms(call.plan, device)
+        if memory:
+            scratch = call.scratch_bytes()
+            out = setup.new_tokens * setup.q_heads * setup.value_size * setup.out_dtype.itemsize
+            facts |= {"scratch_mib": scratch / _MIB, "peak_mib": (inputs.nbytes + out + scratch) / _MIB}
+    return _Contender(inputs, timer._replace(once_ms=planning), facts)
+
+
+def _theirs(
+    prepare: Prepare, settings: Settings, absent: dict[str, str], name: str, inputs: Inputs
+) -> _Contender:
+    device, facts = settings.device, {}
+    runs = [prepare(copy) for copy in (inputs, *inputs.spares)]
+    # Before the capture, since planning again may replace buffers that a graph would go on reading.
+    if isinstance(first := runs[0], Planned):
+        with noting(absent, f"{name}'s planning"):
+            facts["planning_host_ms"] = _host_planning_ms(first.plan, device)
+            if first.on_device:
+                facts["planning_ms"] = brief_ms(first.plan, device)
+    return _Contender(inputs, graph_timer(repeated(*runs), device, settings.effort, len(runs)), facts)
+
+
+def _host_planning_ms(plan: Callable[[], object], device: torch.device) -> float:
+    return host_ms(plan, device, repeats=1, rounds=9)
 
 
 def _variants(workload: Workload, settings: Settings) -> Iterator[tuple[str, Setup, str | None]]:
@@ -98,15 +144,13 @@ def _timed_output(timer: Timer) -> torch.Tensor:
     return cast(torch.Tensor, timer.replay())
 
 
-def _compare(rows: Sequence[Row], baselines: dict[str, str | None], settings: Settings) -> None:
-    """Take each row's ratios to its baseline, or else to the fastest peer."""
-    by_name = {row.name: row for row in rows}
-    rivals = [row for row in rows if row.name in settings.peers]
-    rivals = rivals or [row for row in rows if row.name in settings.guests]
-    fastest = min(rivals, key=lambda row: row.ms, default=None)
-    for row in rows:
-        baseline = baselines[row.name]
-        other = by_name.get(baseline) if baseline else fastest
+def _compare(result: Result, baselines: dict[str, str | None]) -> None:
+    """Take each row's ratios to its baseline, or else to the fastest peer. Wrong rows have and give none."""
+    right = {row.name: row for row in result.rows if row.right}
+    fastest = result.fastest("peer") or result.fastest("guest")
+    for row in right.values():
+        baseline = baselines.get(row.name)
+        other = right.get(baseline) if baseline else fastest
         if other and other is not row:
             row.compare(other)
 
@@ -114,11 +158,11 @@ def _compare(rows: Sequence[Row], baselines: dict[str, str | None], settings: Se
 def build_ahead(workloads: Sequence[Workload], settings: Settings) -> None:
     """Build the kernels that `workloads` may need, side by side."""
     kinds = {
-        replace(setup, requests=((64, 256),) * 4, path=path): path
+        replace(setup, requests=((64, 256),) * 4, path=path, activations=None): path
         for workload in workloads
         for _, setup, _ in _variants(workload, settings)
         for path in ("direct", "gather")
-        if setup.path in (path, "auto")
+        if setup.path in (path, "auto") and not workload.builds
     }
 
     def build(setup: Setup) -> None:
@@ -128,7 +172,7 @@ def build_ahead(workloads: Sequence[Workload], settings: Settings) -> None:
             inputs.cu_seqlens_q.zero_()
             Call(inputs, settings.backend, kinds[setup], setup.invariant).layers(1)
 
-    first, *rest = kinds
-    build(first)  # alone, since the compilers set themselves up on first use
+    for setup in list(kinds)[:1]:  # alone, since the compilers set themselves up on first use
+        build(setup)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(build, rest))
+        list(pool.map(build, list(kinds)[1:]))

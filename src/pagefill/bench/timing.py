@@ -47,6 +47,15 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_lost(device: torch.device) -> bool:
+    """Whether a fault has ended the device's context, after which nothing more runs in this process."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 def elapsed_ms(action: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
     """The device's time for one of `repeats` runs of `action`, after whatever is already queued."""
     if device.type == "cuda":
@@ -92,23 +101,29 @@ def captured(action: Callable[[], T], device: torch.device) -> Callable[[], T]:
     return replay
 
 
-def repeated(action: Callable[[], T]) -> Callable[[int], T]:
-    """`action` as a function of how many times to run it."""
+def repeated(*actions: Callable[[], T]) -> Callable[[int], T]:
+    """A function that makes so many calls, of `actions` by turns, and returns the last result."""
 
     def run(calls: int) -> T:
-        for _ in range(calls - 1):
-            action()
-        return action()
+        for call in range(calls - 1):
+            actions[call % len(actions)]()
+        return actions[(calls - 1) % len(actions)]()
 
     return run
 
 
-def graph_timer(run: Callable[[int], object], device: torch.device, effort: Effort) -> Timer:
-    """A timer for `run(calls)`, which may compile when it is first called."""
-    run(1)
-    calls = min(_enough(elapsed_ms(lambda: run(1), device), effort), _MOST_CALLS)
+def graph_timer(run: Callable[[int], object], device: torch.device, effort: Effort, turns: int = 1) -> Timer:
+    """A timer for `run(calls)`, which may compile when it is first called. Calls come in whole `turns`."""
+    run(turns)
+    calls = turns * min(_enough(elapsed_ms(lambda: run(turns), device), effort), -(-_MOST_CALLS // turns))
     replay = captured(lambda: run(calls), device)
     return Timer(replay, calls, _enough(elapsed_ms(replay, device), effort))
+
+
+def brief_ms(action: Callable[[], object], device: torch.device) -> float:
+    """The device's time for something short, such as planning."""
+    effort = Effort(rounds=3, milliseconds=1.0)
+    return race({"": graph_timer(repeated(action), device, effort)}, device, effort)[""].ms
 
 
 def _enough(ms: float, effort: Effort) -> int:

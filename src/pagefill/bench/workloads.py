@@ -1,114 +1,20 @@
-"""What is timed: the shapes of each workload, and the variants of it that race one another."""
+"""The workloads that have names."""
 
 import fnmatch
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
-from pagefill.cache import dtype_name
-from pagefill.errors import refusal
+from pagefill.bench.activations import Activations
+from pagefill.bench.serving import draw_batch
+from pagefill.bench.setups import FP8, PAGEFILL, Setup, Workload
+from pagefill.errors import PagefillError, refusal
 
-FP8 = torch.float8_e4m3fn
-PAGEFILL = "pagefill"
-
-
-@dataclass(frozen=True)
-class Setup:
-    """One causal attention call over shuffled pages."""
-
-    requests: tuple[tuple[int, int], ...]
-    """The new tokens and the total tokens of each."""
-    q_heads: int = 32
-    kv_heads: int = 8
-    page_size: int = 16
-    head_size: int = 128
-    value_size: int = 128
-    latent: bool = False
-    """Whether V is a view of K's first columns."""
-    q_dtype: torch.dtype = torch.bfloat16
-    kv_dtype: torch.dtype = torch.bfloat16
-    table: Literal["block_table", "page_list"] = "block_table"
-    window: int | None = None
-    """How many keys a query sees, its own included."""
-    invariant: bool = False
-    layout: str | None = None
-    """`linear` or `vectorized`. None leaves it to the command line, as for `path`."""
-    path: str | None = None
-
-    @property
-    def new_tokens(self) -> int:
-        return sum(new for new, _ in self.requests)
-
-    @property
-    def kv_tokens(self) -> int:
-        return sum(total for _, total in self.requests)
-
-    @property
-    def flops(self) -> int:
-        """Of the two products, over visible keys alone."""
-        pairs = sum(self._pairs(total) - self._pairs(total - new) for new, total in self.requests)
-        return 2 * (self.head_size + self.value_size) * self.q_heads * pairs
-
-    def _pairs(self, tokens: int) -> int:
-        """How many keys the first `tokens` queries of a sequence see between them."""
-        growing = min(tokens, self.window or tokens)
-        return growing * (growing + 1) // 2 + (tokens - growing) * growing
-
-    @property
-    def bytes(self) -> int:
-        """The least traffic: q, the output and each visible key and value, once."""
-        keys = sum(min(total, new + (self.window or total) - 1) for new, total in self.requests)
-        key = (self.head_size + (0 if self.latent else self.value_size)) * self.kv_dtype.itemsize
-        query = self.head_size * self.q_dtype.itemsize + self.value_size * self.out_dtype.itemsize
-        return keys * self.kv_heads * key + self.new_tokens * self.q_heads * query
-
-    @property
-    def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.q_dtype == FP8 else self.q_dtype
-
-    @property
-    def wrong_above(self) -> float:
-        """Several times the relative error that rounding gives. The speed of a worse result means nothing."""
-        return {1: 0.1, 2: 0.02, 4: 1e-3}[self.q_dtype.itemsize]
-
-    def shrunk(self, factor: int) -> "Setup":
-        """The same with every length divided by `factor`."""
-        requests = tuple((-(-new // factor), -(-total // factor)) for new, total in self.requests)
-        return replace(self, requests=requests, window=self.window and -(-self.window // factor))
-
-    def __str__(self) -> str:
-        size = f"{self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
-        count = len(self.requests)
-        return (
-            f"{count} request{'s' * (count > 1)}, {self.new_tokens} new of {self.kv_tokens} tokens, "
-            f"{self.q_heads}/{self.kv_heads} heads of {size}, pages of {self.page_size}, "
-            f"{dtype_name(self.kv_dtype)}"
-        )
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Variants that are raced together."""
-
-    name: str
-    group: str
-    variants: Mapping[str, Setup]
-    """Peers run the first."""
-    baseline: str | None = None
-    """The variant that ratios are taken to. Without one, they are taken to the fastest peer."""
-    peers: bool = True
-    layers: int = 0
-    """If set, whole forward passes of this many layers are timed, rather than one call."""
-
-    @property
-    def setup(self) -> Setup:
-        return next(iter(self.variants.values()))
-
-    def shrunk(self, factor: int) -> "Workload":
-        return replace(self, variants={label: setup.shrunk(factor) for label, setup in self.variants.items()})
+_DRAWS = 8
+_PAGE_SIZES = (2048, 1024, 528, 256, 128, 64, 32, 16, 8, 4, 2, 1)
 
 
 def _sized(setup: Setup, head_size: int, value_size: int | None = None) -> Setup:
@@ -176,8 +82,12 @@ def _options() -> Iterator[Workload]:
 
 
 def _sweeps() -> Iterator[Workload]:
-    sizes = {f"pages of {size}": replace(CHUNK, page_size=size) for size in (2048, 528, 64, 16, 8, 4, 2, 1)}
-    yield Workload("page-sizes", "pages", sizes, "pages of 2048", peers=False)
+    sizes = {"contiguous": replace(CHUNK, table="varlen", page_size=1, layout="linear")}
+    for layout, unit in (("linear", 1), ("vectorized", 8)):
+        for size in (size for size in _PAGE_SIZES if size % unit == 0):
+            sizes[f"{layout} {size}"] = replace(CHUNK, page_size=size, layout=layout)
+    sizes["token list"] = replace(CHUNK, page_size=1, table="page_list", layout="linear")
+    yield Workload("page-sizes", "pages", sizes, "contiguous", peers=False)
     caches = {
         "tokens": replace(CHUNK, page_size=1, table="page_list"),
         "kv8": replace(CHUNK, kv_dtype=FP8),
@@ -190,17 +100,57 @@ def _sweeps() -> Iterator[Workload]:
             yield Workload(f"paths-{name}-{new}", "paths", paths, "direct", peers=False)
 
 
+def _scaling() -> Iterator[Workload]:
+    """Each size beside the least. Where time is in proportion to the work, their rates are equal."""
+
+    def times(setup: Setup, factor: int) -> Setup:
+        return replace(setup, requests=setup.requests * factor)
+
+    # Decodes and short chunks by turns, so that 4096 of them fit in memory.
+    small = Setup(tuple((1 + n % 2 * 4 * n, 256 + 37 * n % 512) for n in range(64)))
+    series = {
+        "keys": {f"{n}k keys": Setup(((2048, n * 1024),)) for n in (32, 128, 320, 1024)},
+        "requests": {f"{64 * n} requests": times(small, n) for n in (1, 4, 16, 64)},
+        "many-short": {"usual": MANY_SHORT, "ten times": times(MANY_SHORT, 10)},
+        "mixed": {"usual": MIXED, "ten times": times(MIXED, 10)},
+    }
+    for name, variants in series.items():
+        yield Workload(f"scale-{name}", "scale", variants, next(iter(variants)), peers=False, memory=True)
+
+
+def _drawn(seed: int) -> Workload:
+    return Workload(f"random-{seed}", "random", {PAGEFILL: draw_batch(seed)})
+
+
+def _real(activations: Activations | None) -> Iterator[Workload]:
+    """A model's values beside normal ones of the same shape, since a kernel's speed depends on its scores."""
+    tokens, group, size, value_size = activations.geometry if activations else (2048, 4, 128, 128)
+    shapes = {"fresh": ((tokens, tokens),) * 8, "chunk": ((tokens // 2, 32768),) * 4}
+    for name, requests in shapes.items():
+        normal = _sized(Setup(requests, 8 * group, 8), size, value_size)
+        variants = {"real": replace(normal, activations=activations), "normal": normal}
+        yield Workload(f"real-{name}", "real", variants, "normal")
+
+
 def _all() -> Iterator[Workload]:
     for group, setups in _PLAIN.items():
         yield from (Workload(name, group, {PAGEFILL: setup}) for name, setup in setups.items())
     yield from _options()
+    yield from map(_drawn, range(_DRAWS))
+    yield from _real(None)
     yield from _sweeps()
+    yield from _scaling()
     extend = _sized(Setup(((4096, 16384),) * 4, 8, 1, 1, table="page_list"), 256)
     yield Workload("layers", "layers", {PAGEFILL: extend}, peers=False, layers=15)
+    yield Workload("builds", "builds", {PAGEFILL: Setup(((64, 256),))}, peers=False, builds=True)
 
 
 WORKLOADS = {workload.name: workload for workload in _all()}
 GROUPS = list(dict.fromkeys(workload.group for workload in WORKLOADS.values()))
+
+
+def matches(pattern: str, name: str, group: str) -> bool:
+    return pattern == group or fnmatch.fnmatchcase(name, pattern)
 
 
 def select(patterns: Sequence[str]) -> list[Workload]:
@@ -208,13 +158,24 @@ def select(patterns: Sequence[str]) -> list[Workload]:
     chosen: dict[str, Workload] = {}
     for pattern in patterns:
         found = {
-            name: workload
-            for name, workload in WORKLOADS.items()
-            if pattern == workload.group or fnmatch.fnmatchcase(name, pattern)
+            name: workload for name, workload in WORKLOADS.items() if matches(pattern, name, workload.group)
         }
+        if seed := re.fullmatch(r"random-(0|[1-9][0-9]{0,17})", pattern):
+            found = {pattern: _drawn(int(seed[1]))}
         if not found:
             raise refusal(
                 "workload", repr(pattern), f"a name that --list shows, or one of {', '.join(GROUPS)}"
             )
         chosen |= found
     return list(chosen.values())
+
+
+def with_activations(chosen: Sequence[Workload], activations: Activations | None) -> list[Workload]:
+    """`chosen`, with its real workloads in the shape and with the values of `activations`."""
+    real = {workload.name: workload for workload in _real(activations)}
+    wanted = [workload.name for workload in chosen if workload.name in real]
+    if wanted and not activations:
+        raise PagefillError(f"{wanted[0]} needs --activations, a file that --capture makes")
+    if activations and not wanted:
+        raise PagefillError("--activations is given, but no workload of the group real")
+    return [real.get(workload.name, workload) for workload in chosen]

@@ -1,25 +1,30 @@
 """Time pagefill on serving workloads, beside the peers that are installed."""
 
 import argparse
-import dataclasses
-import json
-import math
+import contextlib
+import importlib.metadata
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from rich.console import Console
 
-from pagefill.bench import runner, workloads
-from pagefill.bench.peers import PEERS, Prepare, choose_peers
-from pagefill.bench.results import Result, Row, Settings
-from pagefill.bench.timing import Effort
-from pagefill.cli import common
-from pagefill.errors import PagefillError
+from pagefill.bench import activations, ceilings, chart, runner, saved, summary, workloads
+from pagefill.bench.contender import Prepare
+from pagefill.bench.peers import PEERS, choose_peers
+from pagefill.bench.results import Report
+from pagefill.bench.settings import Settings
+from pagefill.bench.setups import Workload
+from pagefill.bench.timing import Effort, is_lost
+from pagefill.cli import bench_shape, common
+from pagefill.cli.bench_tables import Printer
+from pagefill.errors import PagefillError, refusal
 
-JSON_VERSION = 1
+DEVICE_LOST = 3
+"""The exit status after a fault that ended the GPU's context."""
+
+_PACKAGES = ("pagefill", "triton", "vllm", "flashinfer-python", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,114 +37,172 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", nargs="+", choices=["linear", "vectorized"], default=["linear"], help="several race")
     add("--peers", nargs="+", choices=[*PEERS, "all", "none"], help="default: those that need no compiling")
     add("--rounds", type=common.positive, default=Effort().rounds, help="default: %(default)s")
+    add("--shrink", type=common.positive, default=1, metavar="N", help="divide lengths by N, for a dry run")
+    add("--activations", type=Path, metavar="FILE", help="the values for the group real")
     add(
-        "--shrink",
-        type=common.positive,
-        default=1,
-        metavar="N",
-        help="divide all lengths by N, for a dry run",
+        "--capture",
+        nargs=2,
+        metavar=("MODEL", "TEXT"),
+        help="write --activations from a model and a text file",
     )
+
+    add = parser.add_argument_group("results").add_argument
     add("--json", type=Path, metavar="FILE", help="also write the results here, after each workload")
+    add("--resume", action="store_true", help="run only the workloads that the --json file lacks")
+    add("--load", nargs="+", type=Path, metavar="FILE", help="show saved results and run nothing")
+    add("--markdown", action="store_true", help="print the tables as Markdown")
+    add("--chart", type=Path, metavar="FILE", help="draw the speedups, as .svg or .png")
+    bench_shape.add_arguments(parser)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pagefill bench", description=__doc__)
+    add_arguments(parser)
+    return parser
 
 
 def main(argv: Sequence[str], contenders: Mapping[str, Prepare]) -> int:
-    """The command with further contenders, each a `prepare(inputs) -> run`, as `bench.peers` has them."""
-    parser = argparse.ArgumentParser(prog="pagefill bench", description=__doc__)
-    add_arguments(parser)
-    return run(parser.parse_args(argv), contenders)
+    """The command with further contenders, each a `prepare(inputs) -> run`, as `bench.contender` has it."""
+    return run(_parser().parse_args(argv), contenders)
 
 
 def run(arguments: argparse.Namespace, contenders: Mapping[str, Prepare] | None = None) -> int:
-    console = common.console()
+    printer = Printer(arguments.markdown)
+    if arguments.chart:
+        chart.require_drawable(arguments.chart)
     if arguments.list:
-        listing = common.table("workload", "group", "shape")
-        for workload in workloads.select(arguments.workloads or ["*"]):
-            listing.add_row(workload.name, workload.group, str(workload.setup))
-        console.print(listing)
-        return 0
+        _require_only(arguments, "list", "workloads", "markdown")
+        listed = workloads.select(arguments.workloads or ["*"])
+        printer.table(("workload", "group", "shape"), [(w.name, w.group, str(w.setup)) for w in listed])
+    elif arguments.capture:
+        _require_only(arguments, "capture", "activations")
+        _capture(arguments, printer)
+    elif arguments.load:
+        _require_only(arguments, "load", "workloads", "markdown", "chart")
+        _show_saved(arguments, printer)
+    else:
+        return _measure(arguments, contenders or {}, printer)
+    return 0
 
+
+def _require_only(arguments: argparse.Namespace, mode: str, *allowed: str) -> None:
+    for name, default in vars(_parser().parse_args([])).items():
+        if name not in (mode, *allowed) and getattr(arguments, name) != default:
+            given = "A workload" if name == "workloads" else bench_shape.flag(name)
+            raise PagefillError(f"{given} has no meaning with --{mode}")
+
+
+def _capture(arguments: argparse.Namespace, printer: Printer) -> None:
+    model, source = arguments.capture
+    if not arguments.activations:
+        raise PagefillError("--capture needs --activations, the file to write")
+    try:
+        text = Path(source).read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise refusal("--capture's text", f"{source} ({error})", "a file of UTF-8 text") from error
+    found = activations.capture(model, text)
+    found.save(arguments.activations)
+    printer.line(f"{arguments.activations} holds {len(found.k)} tokens of {found.k.shape[1]} layers")
+
+
+def _show_saved(arguments: argparse.Namespace, printer: Printer) -> None:
+    reports = [saved.load(path) for path in arguments.load]
+    for pattern in arguments.workloads:
+        if not any(workloads.matches(pattern, x.workload, x.group) for r in reports for x in r.results):
+            raise refusal("workload", repr(pattern), "one that the files of --load hold")
+    for report in reports:
+        patterns = arguments.workloads or ["*"]
+        report.results = [
+            x for x in report.results if any(workloads.matches(p, x.workload, x.group) for p in patterns)
+        ]
+    merged = summary.combined(reports)
+    if arguments.chart and len(merged) > 1:
+        raise PagefillError("--chart shows one device, backend and --shrink, but --load's files have several")
+    for report in reports:
+        printer.header(report)
+        for result in report.results:
+            printer.result(result)
+        printer.line("")
+    for report in merged:
+        printer.summary(report)
+    if arguments.chart:
+        chart.draw(merged[0], arguments.chart)
+
+
+def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], printer: Printer) -> int:
+    started = time.perf_counter()
     backend, device = common.resolve(arguments.backend)
-    names = arguments.workloads or ["core" if device.type == "cuda" else "cpu"]
-    chosen = [workload.shrunk(arguments.shrink) for workload in workloads.select(names)]
+    chosen, report = _chosen(arguments, device), _starting_report(arguments, backend, device)
+    earlier = {result.workload: result for result in report.results}
+    chosen = [w for w in chosen if w.name not in earlier or not earlier[w.name].finished]
     settings = Settings(
         device,
         backend,
         layouts=list(dict.fromkeys(arguments.layout)),
         paths=list(dict.fromkeys(arguments.path)),
         peers=choose_peers(arguments.peers, device),
-        guests=contenders or {},
+        guests=guests,
         effort=Effort(rounds=arguments.rounds),
     )
-    report: dict[str, Any] = {
-        "version": JSON_VERSION,
-        "device": common.device_name(device),
-        "torch": torch.__version__,
-        "backend": backend,
-        "rounds": arguments.rounds,
-        "shrink": arguments.shrink,
-        "results": [],
-    }
-    _save(report, arguments.json)
-    shrunk = f", lengths divided by {arguments.shrink}" if arguments.shrink > 1 else ""
-    console.print(f"Backend {backend} on {report['device']}, mean of {arguments.rounds} rounds{shrunk}")
 
-    started = time.perf_counter()
+    def save() -> None:
+        if arguments.json:
+            saved.save(report, arguments.json)
+
+    save()  # a file that cannot be written is refused before any time is spent
     if device.type == "cuda":
         runner.build_ahead(chosen, settings)
-        console.print(f"Kernels ready in {time.perf_counter() - started:.0f} s")
-    failed = []
+        printer.line(f"Kernels ready in {time.perf_counter() - started:.0f} s")
+    if chosen:
+        dtypes = dict.fromkeys(setup.q_dtype for workload in chosen for setup in workload.variants.values())
+        found, kept = ceilings.measure(dtypes, device, settings.effort, arguments.shrink), report.ceilings
+        # A resumed run's earlier rows are shares of the earlier ceilings.
+        report.ceilings = replace(found, tflops=found.tflops | kept.tflops, gbps=kept.gbps or found.gbps)
+    printer.header(report)
     for workload in chosen:
-        result = runner.measure(workload, settings)
-        _show(result, console)
-        report["results"].append(dataclasses.asdict(result, dict_factory=_json_fields))
-        _save(report, arguments.json)
-        failed += [workload.name] * bool(result.failures)
+        if is_lost(device):
+            break
+        fatal = earlier[workload.name].fatal if workload.name in earlier else ()
+        earlier[workload.name] = runner.measure(workload, replace(settings, ceilings=report.ceilings), fatal)
+        report.results = list(earlier.values())
+        save()
+        printer.result(earlier[workload.name])
+
+    printer.summary(report)
+    failed = [result.workload for result in report.results if result.failures]
     ending = f"; failed: {', '.join(failed)}" if failed else ""
-    console.print(f"\nDone in {time.perf_counter() - started:.0f} s{ending}")
+    printer.line(f"\nDone in {time.perf_counter() - started:.0f} s{ending}")
+    if is_lost(device):
+        printer.line(
+            "A fault ended the GPU's context. With --json, --resume goes on without its cause.", "red"
+        )
+        return DEVICE_LOST
+    if arguments.chart:
+        chart.draw(report, arguments.chart)
     return int(bool(failed))
 
 
-def _json_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields
-    }
+def _chosen(arguments: argparse.Namespace, device: torch.device) -> list[Workload]:
+    custom = bench_shape.workloads_of(arguments)
+    default = [] if custom else ["core" if device.type == "cuda" else "cpu"]
+    values = activations.load(arguments.activations) if arguments.activations else None
+    named = workloads.with_activations(workloads.select(arguments.workloads or default), values)
+    return [workload.shrunk(arguments.shrink) for workload in (*named, *custom)]
 
 
-def _save(report: dict[str, Any], path: Path | None) -> None:
-    if path:
-        try:
-            path.write_text(json.dumps(report, indent=1) + "\n")
-        except OSError as error:
-            raise PagefillError(f"--json is {path}, which cannot be written: {error.strerror}") from error
-
-
-def _show(result: Result, console: Console) -> None:
-    console.print(f"\n{result.workload}: {result.description}", style="bold")
-    if result.rows:
-        measured = ">ms", ">+-%", ">TFLOP/s", ">GB/s", ">error", ">plan us"
-        rows = common.table("", *measured, "path", ">time", ">rate", "versus")
-        for row in result.rows:
-            rows.add_row(*_cells(row))
-        console.print(rows)
-    for name, value in result.figures.items():
-        console.print(f"{name}: {common.digits(value)}")
-    for name, reason in result.absent.items():
-        console.print(f"{name} did not run: {reason[:120]}", style="dim")
-    for name, reason in result.failures.items():
-        console.print(f"{name} FAILED: {reason}", style="red")
-
-
-def _cells(row: Row) -> list[str]:
-    return [
-        row.name,
-        common.digits(row.ms, 4),
-        f"{row.spread * 100:.1f}",
-        common.digits(row.tflops),
-        common.digits(row.gbps),
-        f"{row.error:.1e}",
-        common.digits(row.planning_ms * 1e3) if row.planning_ms else "",
-        row.path or "",
-        *(f"{ratio:.3f}x" if ratio else "" for ratio in (row.time_ratio, row.rate_ratio)),
-        row.versus or "",
-    ]
+def _starting_report(arguments: argparse.Namespace, backend: str, device: torch.device) -> Report:
+    versions = {"torch": str(torch.__version__)}
+    for package in _PACKAGES:
+        with contextlib.suppress(Exception):  # not installed, or without its metadata
+            versions[package] = importlib.metadata.version(package).strip()
+    report = Report(common.device_name(device), backend, versions, arguments.rounds, arguments.shrink)
+    if arguments.resume and not arguments.json:
+        raise PagefillError("--resume needs --json, the file to go on with")
+    if not (arguments.resume and arguments.json.exists()):
+        return report
+    earlier = saved.load(arguments.json)
+    for name in ("device", "backend", "rounds", "shrink"):
+        was, now = getattr(earlier, name), getattr(report, name)
+        if was != now:
+            raise PagefillError(f"--resume cannot add to {arguments.json}, whose {name} is {was}, not {now}")
+    return replace(earlier, versions=earlier.versions | versions)

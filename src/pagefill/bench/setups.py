@@ -1,0 +1,121 @@
+"""How a workload is described: the shape of a call, and the variants of it that race one another."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from pagefill.bench.activations import Activations
+from pagefill.cache import dtype_name
+
+FP8 = torch.float8_e4m3fn
+PAGEFILL = "pagefill"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One causal attention call over shuffled pages."""
+
+    requests: tuple[tuple[int, int], ...]
+    """The new tokens and the total tokens of each."""
+    q_heads: int = 32
+    kv_heads: int = 8
+    page_size: int = 16
+    head_size: int = 128
+    value_size: int = 128
+    latent: bool = False
+    """Whether V is a view of K's first columns."""
+    q_dtype: torch.dtype = torch.bfloat16
+    kv_dtype: torch.dtype = torch.bfloat16
+    table: Literal["block_table", "page_list", "varlen"] = "block_table"
+    """`varlen` is no paging: pages of one token, in order."""
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    invariant: bool = False
+    layout: str | None = None
+    """`linear` or `vectorized`. None leaves it to the command line, as for `path`."""
+    path: str | None = None
+    activations: Activations | None = None
+    """The values. Without them, they are drawn from a normal distribution."""
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(new for new, _ in self.requests)
+
+    @property
+    def kv_tokens(self) -> int:
+        return sum(total for _, total in self.requests)
+
+    @property
+    def flops(self) -> int:
+        """Of the two products, over visible keys alone."""
+        pairs = sum(self._pairs(total) - self._pairs(total - new) for new, total in self.requests)
+        return 2 * (self.head_size + self.value_size) * self.q_heads * pairs
+
+    def _pairs(self, tokens: int) -> int:
+        """How many keys the first `tokens` queries of a sequence see between them."""
+        growing = min(tokens, self.window or tokens)
+        return growing * (growing + 1) // 2 + (tokens - growing) * growing
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic: q, the output and each visible key and value, once."""
+        keys = sum(min(total, new + (self.window or total) - 1) for new, total in self.requests)
+        key = (self.head_size + (0 if self.latent else self.value_size)) * self.kv_dtype.itemsize
+        query = self.head_size * self.q_dtype.itemsize + self.value_size * self.out_dtype.itemsize
+        return keys * self.kv_heads * key + self.new_tokens * self.q_heads * query
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q_dtype == FP8 else self.q_dtype
+
+    @property
+    def wrong_above(self) -> float:
+        """Several times the relative error that rounding gives. The speed of a worse result means nothing."""
+        return {1: 0.1, 2: 0.02, 4: 1e-3}[self.q_dtype.itemsize]
+
+    def shrunk(self, factor: int) -> "Setup":
+        """The same with every length divided by `factor`."""
+        requests = tuple((-(-new // factor), -(-total // factor)) for new, total in self.requests)
+        return replace(self, requests=requests, window=self.window and -(-self.window // factor))
+
+    def __str__(self) -> str:
+        size = f"{self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
+        count = len(self.requests)
+        parts = [
+            f"{count} request{'s' * (count > 1)}",
+            f"{self.new_tokens} new of {self.kv_tokens} tokens",
+            f"{self.q_heads}/{self.kv_heads} heads of {size}",
+            "contiguous" if self.table == "varlen" else f"pages of {self.page_size}",
+            " over ".join(dict.fromkeys(map(dtype_name, (self.q_dtype, self.kv_dtype)))),
+            self.window and f"a window of {self.window}",
+            self.activations and f"values from {self.activations.model}",
+        ]
+        return ", ".join(str(part) for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Variants that are raced together."""
+
+    name: str
+    group: str
+    variants: Mapping[str, Setup]
+    """Peers run the first."""
+    baseline: str | None = None
+    """The variant that ratios are taken to. Without one, they are taken to the fastest peer."""
+    peers: bool = True
+    layers: int = 0
+    """If set, whole forward passes of this many layers are timed, rather than one call."""
+    builds: bool = False
+    """Whether first calls in new processes are timed, rather than warm ones."""
+    memory: bool = False
+    """Whether each variant's peak memory is measured too."""
+
+    @property
+    def setup(self) -> Setup:
+        return next(iter(self.variants.values()))
+
+    def shrunk(self, factor: int) -> "Workload":
+        return replace(self, variants={label: setup.shrunk(factor) for label, setup in self.variants.items()})
