@@ -112,6 +112,14 @@ def test_longest_lengths_as_tensors_are_never_read():
     call.assert_matches(call(window_size=(7, 2)), causal=False, window=(7, 2))
 
 
+def test_a_models_window_holds_exactly_its_keys():
+    call = Call(dtype=torch.float32, requests=[(1, 5000)])
+    call.q.zero_()  # so that lse counts the keys
+    assert call(causal=True, window_size=(4095, -1), return_lse=True)[1].exp().round().unique().tolist() == [
+        4096
+    ]
+
+
 def test_q_may_have_any_strides():
     call = Call()
     call.q = call.q.mT.contiguous().mT

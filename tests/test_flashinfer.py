@@ -8,7 +8,7 @@ import torch
 
 from compat_support import FP8, HEADS, Q_HEADS, REQUESTS, SIZE, Ragged, no_waiting, on_each_device, spelt
 from pagefill import PagefillError
-from pagefill.compat import flashinfer
+from pagefill.compat import flash_attn, flashinfer
 
 Paged, Dense = flashinfer.BatchPrefillWithPagedKVCacheWrapper, flashinfer.BatchPrefillWithRaggedKVCacheWrapper
 both = pytest.mark.parametrize("kind", [Paged, Dense], ids=["paged", "ragged"])
@@ -182,6 +182,16 @@ def test_merged_halves_equal_one_pass(device):
     odd = torch.cat([(torch.arange(total) % 2 == 1).repeat(new) for new, total in r.requests]).to(device)
     halves = [run(planned(Paged, r, custom_mask=mask), r, return_lse=True) for mask in (odd, ~odd)]
     out, lse = flashinfer.merge_state(*halves[0], *halves[1])
+    r.check(out, lse * LN2, roundings=2)
+
+
+def test_lse_from_flash_attention_merges_with_flashinfers():
+    r = Ragged("cpu", [(5, 70)])
+    early, lse, _ = flash_attn.flash_attn_varlen_func(
+        r.q, r.k[:32], r.v[:32], r.cu_q, r.bounds([32]), 5, 32, return_attn_probs=True
+    )
+    late = run(planned(Paged, r, custom_mask=(torch.arange(70) >= 32).repeat(5)), r, return_lse=True)
+    out, lse = flashinfer.merge_state(early, lse.t() / LN2, *late)
     r.check(out, lse * LN2, roundings=2)
 
 

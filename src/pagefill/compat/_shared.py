@@ -1,10 +1,37 @@
-"""What the translations have in common. Nothing here waits for a GPU."""
+"""How the translations take their peers' options, and refuse them."""
 
-from collections.abc import Sequence
-
-import torch
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import ParamSpec, TypeVar
 
 from pagefill.errors import PagefillError, refusal, require_number, shown
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# A refusal begins with its argument. Later on, only what cannot be an ordinary word is one.
+_NAMES = re.compile(r"\b(?:outs|lses)\[\d\]|^\w+|\b\w+_\w+")
+
+
+def rename(error: PagefillError, names: Mapping[str, str]) -> None:
+    error.args = (_NAMES.sub(lambda found: names.get(found[0], found[0]), str(error)),)
+
+
+def peer_names(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make a function's refusals say the peer's name of an argument, where the core says the keyword."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            try:
+                return function(*arguments, **keywords)
+            except PagefillError as error:
+                rename(error, names)
+                raise
+
+        return call
+
+    return decorate
 
 
 def refuse_given(**arguments: object) -> None:
@@ -29,32 +56,3 @@ def window_of(window_size: Sequence[int], max_seqlen_k: object = None) -> tuple[
     if isinstance(max_seqlen_k, int) and isinstance(right, int) and right >= max_seqlen_k:
         right = -1
     return left, right
-
-
-def locate(bounds: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each of `count` rows cut at `bounds`: its request, its place in that, and whether it has one."""
-    rows = torch.arange(count, device=bounds.device)
-    requests = torch.searchsorted(bounds[1:-1].long().contiguous(), rows, right=True)
-    return requests, rows - bounds[requests], rows < bounds[-1]
-
-
-def slots_at(
-    entries: torch.Tensor,
-    starts: torch.Tensor,
-    stops: torch.Tensor,
-    positions: torch.Tensor,
-    wanted: torch.Tensor,
-    page_size: int,
-    table_name: str,
-) -> torch.Tensor:
-    """The slots of the `wanted` tokens, each at its position in the pages `entries[start:stop]`; else -1."""
-    entry = starts + positions // page_size
-    listed = (positions >= 0) & (entry >= 0) & (entry < stops.clamp(max=len(entries)))
-    pages = entries[entry * listed].long() if len(entries) else entry
-    listed &= pages >= 0
-    if entries.is_cpu and (lost := wanted & ~listed).any():
-        token = int(lost.nonzero()[0])
-        raise PagefillError(
-            f"{table_name} has no room for new token {token}, at position {int(positions[token])}"
-        )
-    return torch.where(wanted & listed, pages * page_size + positions % page_size, -1)

@@ -6,12 +6,27 @@ import torch
 
 import pagefill
 from pagefill.cache import FP8, Cache, describe_cache
-from pagefill.compat._shared import refuse_dropout, window_of
+from pagefill.compat._shared import peer_names, refuse_dropout, window_of
 from pagefill.errors import PagefillError, refusal, require_flag, require_number, require_tensor, shown
 
 __all__ = ["mha_batch_prefill_func"]
 
 
+@peer_names(
+    k_cache="k",
+    v_cache="v",
+    page_indices="kv_page_indices",
+    last_page_lens="kv_last_page_lens",
+    kv_lens="seqlen_k",
+    scale="softmax_scale",
+    softcap="logits_soft_cap",
+    window="window_size",
+    sink_tokens="sink_size",
+    sink_logits="sink_ptr",
+    q_scale="q_descale",
+    k_scale="k_descale",
+    v_scale="v_descale",
+)
 def mha_batch_prefill_func(
     q: torch.Tensor,
     k: torch.Tensor,

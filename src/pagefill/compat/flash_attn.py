@@ -5,13 +5,23 @@ from collections.abc import Sequence
 import torch
 
 import pagefill
-from pagefill.compat._flash import attend_to_cache, heads_first, new_rows, ragged, rows_of, with_lse
-from pagefill.compat._shared import refuse_dropout, refuse_given, window_of
+from pagefill.compat._flash import (
+    CACHE_NAMES,
+    VARLEN_NAMES,
+    attend_to_cache,
+    heads_first,
+    new_rows,
+    ragged,
+    rows_of,
+    with_lse,
+)
+from pagefill.compat._shared import peer_names, refuse_dropout, refuse_given, window_of
 from pagefill.table import as_integers
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
+@peer_names(**VARLEN_NAMES, kv_lens="cu_seqlens_k.diff()")
 def flash_attn_varlen_func(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -59,6 +69,7 @@ def flash_attn_varlen_func(
     return out if lse is None else (out, heads_first(lse, q), q.new_empty(0))
 
 
+@peer_names(**CACHE_NAMES)
 def flash_attn_with_kvcache(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -94,12 +105,12 @@ def flash_attn_with_kvcache(
         cache_batch_idx,
         "block_table",
         block_table,
+        num_splits,
         causal=causal,
         scale=softmax_scale,
         window=window_of(window_size),
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        invariant=num_splits == 1,
         return_lse=return_softmax_lse,
     )
     out = out.unflatten(0, q.shape[:2])

@@ -7,14 +7,26 @@ import torch
 
 import pagefill
 from pagefill.cache import describe_cache
-from pagefill.compat._flash import Rows, attend_to_cache, heads_first, new_rows, ragged, rows_of, with_lse
-from pagefill.compat._shared import locate, refuse_given, window_of
+from pagefill.compat._flash import (
+    CACHE_NAMES,
+    VARLEN_NAMES,
+    Rows,
+    attend_to_cache,
+    heads_first,
+    new_rows,
+    ragged,
+    rows_of,
+    with_lse,
+)
+from pagefill.compat._shared import peer_names, refuse_given, window_of
+from pagefill.compat._tokens import locate
 from pagefill.errors import refusal, require_tensor, shown
 from pagefill.table import as_integers
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
+@peer_names(**VARLEN_NAMES, kv_lens="seqused_k", kv_indptr="cu_seqlens_k", page_indices="k")
 def flash_attn_varlen_func(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -65,7 +77,7 @@ def flash_attn_varlen_func(
         scale=softmax_scale,
         window=window_of(window_size),
         softcap=softcap,
-        return_lse=bool(return_attn_probs),
+        return_lse=return_attn_probs,
         **scales,
     )
     out, lse = with_lse(result)
@@ -73,6 +85,7 @@ def flash_attn_varlen_func(
     return out if lse is None else (out, heads_first(lse, q))
 
 
+@peer_names(**CACHE_NAMES)
 def flash_attn_with_kvcache(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -130,11 +143,11 @@ def flash_attn_with_kvcache(
         cache_batch_idx,
         "page_table",
         page_table,
+        num_splits,
         causal=causal,
         scale=softmax_scale,
         window=window_of(window_size),
         softcap=softcap,
-        invariant=num_splits == 1,
         return_lse=return_softmax_lse,
         **scales,
     )
@@ -158,15 +171,18 @@ def _descales(
     descales = {name: descale for name, descale in given.items() if descale is not None}
     if not descales:
         return {}, None
-    shape = (len(q.bounds) - 1, describe_cache(k, None).heads)
+    shape = (len(q.bounds) - 1, describe_cache(require_tensor("k_cache", k, q.values.device), None).heads)
     tokens, q_heads, _ = q.values.shape
     if q_heads % shape[1]:
         raise refusal("q", shown(q.values), f"a head count that is a multiple of k's {shape[1]}")
     scales: dict[str, Any] = {}
     out_scale = owner = None
     for name, descale in descales.items():
-        if require_tensor(f"{name}_descale", descale, k.device).shape != shape:
-            raise refusal(f"{name}_descale", shown(descale), f"[requests, KV heads], {list(shape)}")
+        if (
+            require_tensor(f"{name}_descale", descale, k.device).shape != shape
+            or not descale.is_floating_point()
+        ):
+            raise refusal(f"{name}_descale", shown(descale), f"floats by request and KV head, {list(shape)}")
         if shape[0] == 0:
             continue
         if shape[0] == 1 or descale.stride(0) == 0:

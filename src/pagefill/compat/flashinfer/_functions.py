@@ -5,17 +5,24 @@ import math
 import torch
 
 import pagefill
-from pagefill.compat._shared import locate, slots_at
+from pagefill.api.memory import require_writable
+from pagefill.cache import describe_cache
+from pagefill.compat._shared import peer_names
+from pagefill.compat._tokens import bounds_of, locate, slots_at, vector
 from pagefill.errors import refusal, require_choice, require_integer, require_tensor, shown
-from pagefill.table import as_integers
 
 LAYOUTS = ("NHD", "HND")
+CACHE_NAMES = {"k_cache": "paged_kv_cache's K", "v_cache": "paged_kv_cache's V"}
 PagedCache = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 def split_cache(cache: PagedCache, kv_layout: str) -> tuple[torch.Tensor, torch.Tensor]:
     """K and V as `[P, S, H, D]` views. With pages of one token, FlashInfer lets that axis be left out."""
-    if isinstance(cache, torch.Tensor) and cache.dim() in (4, 5) and cache.shape[1] == 2:
+    if (
+        isinstance(cache, torch.Tensor)
+        and require_tensor("paged_kv_cache", cache).dim() in (4, 5)
+        and cache.shape[1] == 2
+    ):
         cache = cache[:, 0], cache[:, 1]
     if not (
         isinstance(cache, tuple)
@@ -23,22 +30,28 @@ def split_cache(cache: PagedCache, kv_layout: str) -> tuple[torch.Tensor, torch.
         and all(isinstance(half, torch.Tensor) and half.dim() in (3, 4) for half in cache)
     ):
         raise refusal("paged_kv_cache", shown(cache), "a (k, v) tuple, or one tensor with K and V on axis 1")
-    k, v = (x[:, None] if x.dim() == 3 else x.transpose(1, 2) if kv_layout == "HND" else x for x in cache)
+    halves = (require_tensor("paged_kv_cache", half) for half in cache)
+    k, v = (x[:, None] if x.dim() == 3 else x.transpose(1, 2) if kv_layout == "HND" else x for x in halves)
     return k, v
 
 
+@peer_names(**{"outs[0]": "v_a", "outs[1]": "v_b", "lses[0]": "s_a", "lses[1]": "s_b"})
 def merge_state(
     v_a: torch.Tensor, s_a: torch.Tensor, v_b: torch.Tensor, s_b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Join two outputs `[T, Hq, D]` over disjoint keys, by their lse `[T, Hq]` in base 2."""
-    lses = [require_tensor(name, s).float() * math.log(2) for name, s in (("s_a", s_a), ("s_b", s_b))]
-    out, lse = pagefill.merge([v_a, v_b], lses)
+    for name, s in (("s_a", s_a), ("s_b", s_b)):
+        if not require_tensor(name, s).is_floating_point():
+            raise refusal(name, shown(s), "floats of shape [tokens, heads]")
+    out, lse = pagefill.merge([v_a, v_b], [s.float() * math.log(2) for s in (s_a, s_b)])
     return out, lse.div_(math.log(2))
 
 
 def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_size: int) -> torch.Tensor:
     """Each request's count of keys."""
-    return (kv_indptr.diff() - 1).clamp(min=0) * page_size + kv_last_page_len
+    pages = bounds_of("kv_indptr", kv_indptr).diff()
+    last = vector("kv_last_page_len", kv_last_page_len, len(pages), pages.device)
+    return (pages - 1).clamp(min=0) * require_integer("page_size", page_size, 1) + last
 
 
 def get_batch_indices_positions(
@@ -49,13 +62,18 @@ def get_batch_indices_positions(
     positions: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The request and position of each of `nnz` new tokens; past `append_indptr[-1]`, request -1."""
-    bounds = as_integers("append_indptr", append_indptr, ["requests + 1"])
-    lens = as_integers("seq_lens", seq_lens, [len(bounds) - 1]).to(bounds.device, non_blocking=bounds.is_cuda)
+    bounds = bounds_of("append_indptr", append_indptr)
+    lens = vector("seq_lens", seq_lens, len(bounds) - 1)
+    lens = require_tensor(
+        "seq_lens", lens.to(bounds.device, non_blocking=True) if lens.is_cpu else lens, bounds.device
+    )
     nnz = require_integer("nnz", nnz, 0)
     indices, places = (
-        bounds.new_empty(nnz, dtype=torch.int32) if given is None else as_integers(name, given, [nnz])
+        bounds.new_empty(nnz, dtype=torch.int32) if given is None else vector(name, given, nnz, bounds.device)
         for name, given in (("batch_indices", batch_indices), ("positions", positions))
     )
+    require_writable("batch_indices", indices, {"positions": places})
+    require_writable("positions", places, {})
     if len(lens) == 0:
         return indices.fill_(-1), places.zero_()
     owner, place, real = locate(bounds, nnz)
@@ -63,6 +81,7 @@ def get_batch_indices_positions(
     return indices.copy_(torch.where(real, owner, -1)), places.copy_((cached[owner] + place) * real)
 
 
+@peer_names(**CACHE_NAMES, k="append_key", v="append_value")
 def append_paged_kv_cache(
     append_key: torch.Tensor,
     append_value: torch.Tensor,
@@ -76,20 +95,18 @@ def append_paged_kv_cache(
 ) -> None:
     """Store tokens `[n, H, D]` at their requests' positions, which the table must already cover."""
     k_cache, v_cache = split_cache(paged_kv_cache, require_choice("kv_layout", kv_layout, LAYOUTS))
-
-    def vector(name: str, value: torch.Tensor, size: int | str) -> torch.Tensor:
-        return as_integers(name, require_tensor(name, value, k_cache.device), [size])
-
-    owner = vector("batch_indices", batch_indices, "tokens")
-    starts = vector("kv_indptr", kv_indptr, "requests + 1")
-    requests = len(vector("kv_last_page_len", kv_last_page_len, len(starts) - 1))
+    device = k_cache.device
+    require_tensor("append_value", append_value)  # to `write_kv`, None would mean a latent cache
+    owner = vector("batch_indices", batch_indices, "tokens", device)
+    starts = bounds_of("kv_indptr", kv_indptr, device)
+    requests = len(vector("kv_last_page_len", kv_last_page_len, len(starts) - 1, device))
     slots = slots_at(
-        vector("kv_indices", kv_indices, "pages"),
+        vector("kv_indices", kv_indices, "pages", device),
         starts[owner.clamp(0, requests)],
         starts[(owner + 1).clamp(0, requests)],  # so a request that is not there has no pages
-        vector("positions", positions, len(owner)),
+        vector("positions", positions, len(owner), device),
         owner >= 0,
-        k_cache.shape[1],
+        describe_cache(k_cache, v_cache),
         "kv_indices",
     )
     pagefill.write_kv(append_key, append_value, k_cache, v_cache, slots)

@@ -5,12 +5,11 @@ import functools
 import torch
 
 import pagefill
-from pagefill.compat._shared import refuse_given
-from pagefill.compat.flashinfer._functions import PagedCache, get_seq_lens, split_cache
-from pagefill.compat.flashinfer._wrapper import Dtype, Result, Wrapper, flat_mask, setup_of
+from pagefill.compat._shared import peer_names, refuse_given
+from pagefill.compat.flashinfer._functions import CACHE_NAMES, PagedCache, get_seq_lens, split_cache
+from pagefill.compat.flashinfer._wrapper import NAMES, Dtype, Result, Wrapper, setup_of
 from pagefill.errors import require_integer, require_tensor
 from pagefill.scales import Scale
-from pagefill.table import as_integers
 
 
 class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
@@ -45,7 +44,8 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         super().__init__(
             float_workspace_buffer,
             kv_layout,
-            buffers if use_cuda_graph else None,
+            use_cuda_graph,
+            buffers,
             custom_mask_buf,
             batch_invariant,
         )
@@ -104,22 +104,22 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             v_sf_swizzled=v_sf_swizzled,
         )
         setup = setup_of(
-            (num_qo_heads, head_dim_qk),
-            (require_integer("page_size", page_size, 1), num_kv_heads, head_dim_qk),
-            head_dim_vo,
+            (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
+            (require_integer("page_size", page_size, 1),),
             (q_data_type, kv_data_type, o_data_type),
             pos_encoding_mode,
             window_left,
-            causal=causal,
-            scale=sm_scale,
-            softcap=logits_soft_cap,
-            invariant=self._invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1),
+            causal,
+            sm_scale,
+            logits_soft_cap,
+            self._is_invariant(disable_split_kv, fixed_split_size),
         )
-        cu_q = as_integers("qo_indptr", qo_indptr, ["requests + 1"])
-        starts = as_integers("paged_kv_indptr", paged_kv_indptr, [len(cu_q)])
-        last = as_integers("paged_kv_last_page_len", paged_kv_last_page_len, [len(cu_q) - 1])
+        cu_q = self._bounds("qo_indptr", qo_indptr)
+        starts = self._vector("paged_kv_indptr", paged_kv_indptr, len(cu_q))
+        last = self._vector("paged_kv_last_page_len", paged_kv_last_page_len, len(cu_q) - 1)
         if seq_lens is not None:
-            lens = as_integers("seq_lens", require_tensor("seq_lens", seq_lens).flatten().long(), [len(last)])
+            lens = require_tensor("seq_lens", seq_lens).flatten()
+            lens = self._vector("seq_lens", lens.long() if lens.dtype == torch.uint32 else lens, len(last))
             last = self._here(lens) - (self._here(starts).diff() - 1).clamp(min=0) * page_size
 
         def block_sizes() -> torch.Tensor:
@@ -130,12 +130,20 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         *tables, mask = self._hold(
             qo_indptr=cu_q,
             paged_kv_indptr=starts,
-            paged_kv_indices=as_integers("paged_kv_indices", paged_kv_indices, ["pages"]),
+            paged_kv_indices=self._vector("paged_kv_indices", paged_kv_indices, "pages"),
             paged_kv_last_page_len=last,
-            custom_mask=flat_mask(custom_mask, packed_custom_mask, block_sizes),
+            custom_mask=self._flat_mask(custom_mask, packed_custom_mask, block_sizes),
         )
         self._planned = pagefill.Batch.from_page_list(*tables, mask=mask), setup
 
+    @peer_names(
+        **NAMES,
+        **CACHE_NAMES,
+        kv_indptr="paged_kv_indptr",
+        page_indices="paged_kv_indices",
+        last_page_lens="paged_kv_last_page_len",
+        sink_logits="sinks",
+    )
     def run(
         self,
         q: torch.Tensor,

@@ -5,11 +5,10 @@ import functools
 import torch
 
 import pagefill
-from pagefill.compat._shared import refuse_given
-from pagefill.compat.flashinfer._wrapper import Dtype, Result, Wrapper, flat_mask, setup_of
+from pagefill.compat._shared import peer_names, refuse_given
+from pagefill.compat.flashinfer._wrapper import NAMES, Dtype, Result, Wrapper, setup_of
 from pagefill.errors import require_tensor
 from pagefill.scales import Scale
-from pagefill.table import as_integers
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
@@ -36,7 +35,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         super().__init__(
             float_workspace_buffer,
             kv_layout,
-            buffers if use_cuda_graph else None,
+            use_cuda_graph,
+            buffers,
             custom_mask_buf,
             batch_invariant,
         )
@@ -96,27 +96,27 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             has_sinks=has_sinks,
         )
         setup = setup_of(
-            (num_qo_heads, head_dim_qk),
-            (num_kv_heads, head_dim_qk),
-            head_dim_vo,
+            (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
+            (),
             (q_data_type, kv_data_type, o_data_type),
             pos_encoding_mode,
             window_left,
-            causal=causal,
-            scale=sm_scale,
-            softcap=logits_soft_cap,
-            invariant=self._invariant or bool(disable_split_kv) or fixed_split_size not in (None, -1),
+            causal,
+            sm_scale,
+            logits_soft_cap,
+            self._is_invariant(disable_split_kv, fixed_split_size),
         )
-        cu_q = as_integers("qo_indptr", qo_indptr, ["requests + 1"])
-        cu_k = as_integers("kv_indptr", kv_indptr, [len(cu_q)])
+        cu_q = self._bounds("qo_indptr", qo_indptr)
+        cu_k = self._vector("kv_indptr", kv_indptr, len(cu_q))
 
         def block_sizes() -> torch.Tensor:
             return self._here(cu_q).diff().long() * self._here(cu_k).diff()
 
-        mask = flat_mask(custom_mask, packed_custom_mask, block_sizes)
+        mask = self._flat_mask(custom_mask, packed_custom_mask, block_sizes)
         cu_q, cu_k, mask = self._hold(qo_indptr=cu_q, kv_indptr=cu_k, custom_mask=mask)
         self._planned = pagefill.Batch.from_varlen(cu_q, cu_k, mask=mask), setup
 
+    @peer_names(**NAMES, k_cache="k", v_cache="v", cu_seqlens_k="kv_indptr")
     def run(
         self,
         q: torch.Tensor,

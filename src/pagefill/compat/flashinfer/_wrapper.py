@@ -7,12 +7,28 @@ from typing import Any, NamedTuple
 import torch
 
 import pagefill
+from pagefill.api.memory import require_writable
 from pagefill.api.shared import upload
 from pagefill.cache import FP8, WIDE, dtype_name
-from pagefill.compat._shared import locate
+from pagefill.compat._tokens import bounds_of, is_checked, locate, vector
 from pagefill.compat.flashinfer._functions import LAYOUTS
-from pagefill.errors import PagefillError, refusal, require_choice, require_integer, require_tensor, shown
+from pagefill.errors import (
+    PagefillError,
+    refusal,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_number,
+    require_tensor,
+    shown,
+)
 
+NAMES = {
+    "cu_seqlens_q": "qo_indptr",
+    "mask": "custom_mask",
+    "softcap": "logits_soft_cap",
+    "scale": "sm_scale",
+}
 Dtype = str | torch.dtype
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -32,14 +48,25 @@ class Setup(NamedTuple):
 
 
 def setup_of(
-    q_sizes: tuple[int, ...],
-    k_sizes: tuple[int, ...],
-    head_dim_vo: int | None,
+    sizes: tuple[int, int, int, int | None],
+    page: tuple[int, ...],
     dtypes: tuple[Dtype, Dtype | None, Dtype | None],
     pos_encoding_mode: str,
     window_left: int,
-    **options: Any,
+    causal: bool,
+    sm_scale: float | None,
+    logits_soft_cap: float | None,
+    invariant: bool,
 ) -> Setup:
+    """Check all of a plan's options. `page` holds the page size, if there is one."""
+    q_heads, heads, size, value_size = (
+        require_integer(name, sizes[2] if name == "head_dim_vo" and value is None else value, 1)
+        for name, value in zip(
+            ("num_qo_heads", "num_kv_heads", "head_dim_qk", "head_dim_vo"), sizes, strict=True
+        )
+    )
+    if q_heads % heads:
+        raise refusal("num_qo_heads", q_heads, f"a multiple of num_kv_heads, {heads}")
     require_choice("pos_encoding_mode", pos_encoding_mode, ["NONE"])
     q, kv, out = (
         _dtype(f"{name}_data_type", dtypes[0] if dtype is None else dtype)
@@ -48,8 +75,20 @@ def setup_of(
     accepted = WIDE if q in FP8 else (q,)
     if out not in accepted:
         raise refusal("o_data_type", dtype_name(out), " or ".join(map(dtype_name, accepted)))
-    v_sizes = k_sizes if head_dim_vo is None else (*k_sizes[:-1], head_dim_vo)
-    operands = Operand(q, q_sizes), Operand(kv, k_sizes), Operand(kv, v_sizes)
+    operands = (
+        Operand(q, (q_heads, size)),
+        Operand(kv, (*page, heads, size)),
+        Operand(kv, (*page, heads, value_size)),
+    )
+    cap = 0.0 if logits_soft_cap is None else require_number("logits_soft_cap", logits_soft_cap)
+    if cap < 0:
+        raise refusal("logits_soft_cap", cap, "a positive number, or None or 0 for no cap")
+    options = {
+        "causal": require_flag("causal", causal),
+        "scale": None if sm_scale is None else require_number("sm_scale", sm_scale),
+        "softcap": cap,
+        "invariant": invariant,
+    }
     return Setup(operands, out, require_integer("window_left", window_left, -1), options)
 
 
@@ -60,54 +99,74 @@ def _dtype(name: str, value: Dtype) -> torch.dtype:
     return dtype
 
 
-def flat_mask(
-    custom_mask: torch.Tensor | None, packed: torch.Tensor | None, block_sizes: Callable[[], torch.Tensor]
-) -> torch.Tensor | None:
-    """The batch's `mask`. A packed one wins; each request's bits start on a byte, the lowest first."""
-    if packed is None:
-        if custom_mask is not None and require_tensor("custom_mask", custom_mask).dtype != torch.bool:
-            raise refusal("custom_mask", shown(custom_mask), "bool values")
-        return None if custom_mask is None else custom_mask.flatten()
-    if require_tensor("packed_custom_mask", packed).dtype != torch.uint8 or packed.dim() != 1:
-        raise refusal("packed_custom_mask", shown(packed), "flat uint8 values")
-    sizes = block_sizes()
-    packed = packed.to(sizes.device, non_blocking=sizes.is_cuda)
-    bits, first_bytes = (torch.nn.functional.pad(n.cumsum(0), (1, 0)) for n in (sizes, (sizes + 7) // 8))
-    owner, bit, _ = locate(bits, 8 * len(packed))
-    byte = (first_bytes[owner] + bit // 8).clamp(0, len(packed) - 1)
-    return (packed[byte] >> bit % 8 & 1).bool()
-
-
 class Wrapper:
     def __init__(
         self,
         workspace: torch.Tensor,
         kv_layout: str,
-        graph_buffers: Mapping[str, torch.Tensor | None] | None,
+        use_cuda_graph: bool,
+        graph_buffers: Mapping[str, torch.Tensor | None],
         custom_mask_buf: torch.Tensor | None,
         batch_invariant: bool,
     ) -> None:
         self.device = require_tensor("float_workspace_buffer", workspace).device
         self._layout = require_choice("kv_layout", kv_layout, LAYOUTS)
-        self._invariant = bool(batch_invariant)
+        self._invariant = require_flag("batch_invariant", batch_invariant)
         self._planned: tuple[pagefill.Batch, Setup] | None = None
         self._buffers: dict[str, torch.Tensor] | None = None
-        if graph_buffers is not None:
-            self._buffers = {
-                name: require_tensor(f"{name}_buf", buffer, self.device)
-                for name, buffer in graph_buffers.items()
-            }
+        if require_flag("use_cuda_graph", use_cuda_graph):
+            self._buffers = {}
+            for name, given in graph_buffers.items():
+                buffer = vector(f"{name}_buf", require_tensor(f"{name}_buf", given), "size", self.device)
+                require_writable(f"{name}_buf", buffer, {f"{k}_buf": b for k, b in self._buffers.items()})
+                self._buffers[name] = buffer
             if custom_mask_buf is not None:  # which is for packed bits, and so only gives the size
-                bits = 8 * require_tensor("custom_mask_buf", custom_mask_buf).numel()
+                if require_tensor("custom_mask_buf", custom_mask_buf).dtype != torch.uint8:
+                    raise refusal("custom_mask_buf", shown(custom_mask_buf), "uint8 values")
+                bits = 8 * custom_mask_buf.numel()
                 self._buffers["custom_mask"] = torch.zeros(bits, dtype=torch.bool, device=self.device)
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
         return self._buffers is not None
 
+    def _is_invariant(self, disable_split_kv: bool, fixed_split_size: int | None) -> bool:
+        fixed = (
+            fixed_split_size is not None and require_integer("fixed_split_size", fixed_split_size, -1) >= 0
+        )
+        return require_flag("disable_split_kv", disable_split_kv) or fixed or self._invariant
+
+    def _near(self, name: str, table: torch.Tensor) -> torch.Tensor:
+        """`table`, if it is on the host or with the workspace."""
+        return table if require_tensor(name, table).is_cpu else require_tensor(name, table, self.device)
+
+    def _bounds(self, name: str, table: torch.Tensor) -> torch.Tensor:
+        return bounds_of(name, self._near(name, table))
+
+    def _vector(self, name: str, table: torch.Tensor, size: int | str) -> torch.Tensor:
+        return vector(name, self._near(name, table), size)
+
     def _here(self, table: torch.Tensor) -> torch.Tensor:
-        uploads = table.is_cpu and self.device.type != "cpu"
-        return upload(table, self.device) if uploads else table.to(self.device)
+        return upload(table, self.device) if table.is_cpu and self.device.type != "cpu" else table
+
+    def _flat_mask(
+        self, mask: torch.Tensor | None, packed: torch.Tensor | None, block_sizes: Callable[[], torch.Tensor]
+    ) -> torch.Tensor | None:
+        """The batch's `mask`. A packed one wins; each request's bits start on a byte, the lowest first."""
+        if packed is None:
+            if mask is not None and self._near("custom_mask", mask).dtype != torch.bool:
+                raise refusal("custom_mask", shown(mask), "bool values")
+            return None if mask is None else mask.flatten()
+        if self._near("packed_custom_mask", packed).dtype != torch.uint8 or packed.dim() != 1:
+            raise refusal("packed_custom_mask", shown(packed), "flat uint8 values")
+        sizes, packed = block_sizes(), self._here(packed)
+        bits, starts = (torch.nn.functional.pad(n.cumsum(0), (1, 0)) for n in (sizes, (sizes + 7) // 8))
+        if is_checked(packed) and starts[-1] > len(packed):
+            accepted = f"at least the {int(starts[-1])} bytes of the requests' blocks"
+            raise refusal("packed_custom_mask", shown(packed), accepted)
+        owner, bit, _ = locate(bits, 8 * len(packed))
+        byte = (starts[owner] + bit // 8).clamp(0, len(packed) - 1)
+        return (packed[byte] >> bit % 8 & 1).bool()
 
     def _hold(self, **tables: torch.Tensor | None) -> list[Any]:
         """Copies on the device, since the caller may reuse its tensors. A graph's stay in one place."""
@@ -159,11 +218,14 @@ class Wrapper:
             raise refusal("lse", shown(lse), f"float32 of shape {list(lse_shape)}")
         if out is None:
             out = q.new_empty(*q.shape[:2], v.shape[-1], dtype=setup.out_dtype)
+        if lse is not None:
+            require_writable("lse", lse, {**tensors, "out": require_tensor("out", out)})
 
-        left = setup.window_left if window_left is None else window_left
+        left = setup.window_left if window_left is None else require_integer("window_left", window_left, -1)
+        wants_lse = require_flag("return_lse", return_lse) or lse is not None
         options |= setup.options
         result = pagefill.attention(
-            q, k, v, batch, window=(left, -1), out=out, return_lse=return_lse or lse is not None, **options
+            q, k, v, batch, window=(left, -1), out=out, return_lse=wants_lse, **options
         )
         if isinstance(result, torch.Tensor):
             return result
