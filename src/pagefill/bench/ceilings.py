@@ -19,15 +19,18 @@ def measure(dtypes: Iterable[torch.dtype], device: torch.device, effort: Effort,
     if device.type == "cpu":  # where the arithmetic is float32, whatever is stored
         dtypes = [torch.float32]
     makers = {dtype_name(dtype): partial(_product, dtype, side, device) for dtype in dtypes}
-    makers["copy"] = partial(_copy, size, device)
+    # A graph may hand a plain copy to the copy engines, which need not be as fast as a kernel.
+    copies: dict[str, Callable[..., object]]
+    copies = {"copy": torch.Tensor.copy_, "copy by a kernel": lambda to, source: torch.neg(source, out=to)}
+    makers |= {name: partial(_copy, move, size, device) for name, move in copies.items()}
     found, timers = Ceilings(), {}
     for name, make in makers.items():
         with noting(found.absent, name):
             timers[name] = graph_timer(repeated(make()), device, effort)
     with noting(found.absent, "all"):
         for name, timing in race(timers, device, effort).items():
-            if name == "copy":
-                found.gbps = 2 * size / timing.ms / 1e6
+            if name in copies:
+                found.gbps = max(found.gbps or 0, 2 * size / timing.ms / 1e6)
             else:
                 found.tflops[name] = 2 * side**3 / timing.ms / 1e9
     return found
@@ -46,6 +49,6 @@ def _product(dtype: torch.dtype, side: int, device: torch.device) -> Callable[[]
     return partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
-def _copy(size: int, device: torch.device) -> Callable[[], object]:
+def _copy(move: Callable[..., object], size: int, device: torch.device) -> Callable[[], object]:
     source = _normal(device, size // 4)
-    return partial(torch.empty_like(source).copy_, source)
+    return partial(move, torch.empty_like(source), source)

@@ -63,7 +63,7 @@ def _figure(report: Report, groups: dict[str, list[summary.Standing]]) -> Any:
     shrunk = f", lengths divided by {report.shrink}" if report.shrink > 1 else ""
     figure.suptitle(f"pagefill against the fastest peer, on {report.device}{shrunk}", color=_INK, size=11)
     axes.set(xlim=(0, 1.13 * longest), ylim=(y - 0.7, -0.7))
-    axes.set_xlabel("the peer's time over pagefill's; longer is better", color=_FAINT)
+    axes.set_xlabel("the peer's time over pagefill's; grey is within the spread", color=_FAINT)
     axes.set_yticks(list(names), list(names.values()), color=_INK)
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", colors=_FAINT)
