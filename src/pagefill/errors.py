@@ -1,10 +1,11 @@
 """The one error that pagefill raises, and the checks that many modules share."""
 
-import math
 import numbers
 from collections.abc import Collection
 
 import torch
+
+_LARGEST = int(torch.finfo(torch.float32).max)  # a traced float would cost a second compilation
 
 
 class PagefillError(ValueError):
@@ -59,9 +60,10 @@ def require_integer(name: str, value: object, least: int) -> int:
 def require_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise refusal(name, shown(value), "a number")
-    if not -math.inf < float(value) < math.inf:
-        raise refusal(name, value, "a finite number")
-    return float(value)
+    number = value if isinstance(value, int) else float(value)  # an integer may be too large to convert
+    if not -_LARGEST <= number <= _LARGEST:
+        raise refusal(name, shown(value), "a number that is finite in float32")
+    return float(number)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> str:

@@ -4,6 +4,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from pagefill.api import limits
 from pagefill.backends import NAMES
 from pagefill.batch import Batch
 from pagefill.cache import FP8, VECTOR_BYTES, WIDE, Cache, describe_cache, dtype_name, require_elements
@@ -13,7 +14,6 @@ from pagefill.problem import Problem
 from pagefill.scales import Scale, cache_scale, query_scale
 from pagefill.table import Table, named_tensors
 
-INT32_LIMIT = 2**31
 PATHS = ("auto", "direct", "gather")
 
 
@@ -101,6 +101,7 @@ def describe_call(
     factor = numbers.scale
     for number in (numbers.q_scale, numbers.k_scale):
         factor *= 1.0 if number is None else number
+    limits.check_factor(factor)
 
     problem = Problem(
         device=q.device,
@@ -129,8 +130,7 @@ def describe_call(
 def describe_pool(k_cache: torch.Tensor, v_cache: torch.Tensor | None, table: Table | None) -> Cache:
     """Check a cache that kernels are to address, through `table` if there is one."""
     cache = describe_cache(k_cache, v_cache)
-    if cache.slots >= INT32_LIMIT:
-        raise refusal("k_cache", shown(k_cache), "fewer than 2^31 slots")
+    limits.check_pool(cache)
     if table is not None and table.form == "varlen" and cache.layout != "slots":
         raise refusal("k_cache", shown(k_cache), "[tokens, H, D], for a batch made by from_varlen")
     return cache
@@ -138,14 +138,14 @@ def describe_pool(k_cache: torch.Tensor, v_cache: torch.Tensor | None, table: Ta
 
 def check_batch(table: Table, tokens: int, problem: Problem) -> None:
     """The checks that change from batch to batch."""
-    if tokens * problem.q_heads >= INT32_LIMIT:
-        raise refusal("q", f"{tokens} tokens of {problem.q_heads} heads", "fewer than 2^31 tokens * heads")
+    limits.check_rows("q", tokens, problem.q_heads, problem.cache.head_size)
     if table.rule == "key_ranges" and table.rule_data is not None and table.rule_data.shape[0] != tokens:
         raise refusal("key_ranges", shown(table.rule_data), f"[{tokens}, 2], a row for each token of q")
-    check_table_device(table, problem.device)
+    check_table_tensors(table, problem.device)
 
 
-def check_table_device(table: Table, device: torch.device) -> None:
+def check_table_tensors(table: Table, device: torch.device) -> None:
+    limits.check_table_sizes(table)
     for name, tensor in named_tensors(table):
         if not tensor.is_cpu and tensor.device != device:
             raise refusal(name, f"on {tensor.device}", f"a tensor on the host, or with the cache on {device}")
@@ -153,8 +153,8 @@ def check_table_device(table: Table, device: torch.device) -> None:
 
 def check_softcap(softcap: float | None) -> float:
     cap = 0.0 if softcap is None else require_number("softcap", softcap)
-    if cap < 0:
-        raise refusal("softcap", softcap, "a positive number, or None or 0 for no cap")
+    if cap != 0 and not 1 / limits.MOST_SOFTCAP <= cap <= limits.MOST_SOFTCAP:
+        raise refusal("softcap", softcap, "a number from 2^-32 to 2^32, or None or 0 for no cap")
     return cap
 
 

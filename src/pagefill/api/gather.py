@@ -5,7 +5,7 @@ from typing import overload
 import torch
 
 from pagefill import env
-from pagefill.api.checks import check_table_device, describe_pool, is_traced, table_of
+from pagefill.api.checks import check_table_tensors, describe_pool, is_traced, table_of
 from pagefill.api.gathered import copy_rows
 from pagefill.api.indices import check_kept, kept_indices, key_bound, no_bound, route_for
 from pagefill.api.place import current_place, is_capturing, made_current
@@ -34,7 +34,7 @@ def gather(
     """
     table = table_of(batch)
     cache, device = describe_pool(k_cache, v_cache, table), k_cache.device
-    check_table_device(table, device)
+    check_table_tensors(table, device)
     if is_traced(k_cache):
         if key_bound(table, cache) is None:
             raise no_bound("a compiled gather")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from pagefill.api.checks import INT32_LIMIT
+from pagefill.api.limits import MOST_SLOTS
 from pagefill.api.place import Place
 from pagefill.api.shared import device_table, kept, moved
 from pagefill.batch import Batch
@@ -79,7 +79,7 @@ def route_for(table: Table, cache: Cache, device: torch.device, mark_bad: bool =
 
 
 def checked_route(route: Route, table: Table) -> Route:
-    if route.capacity + table.requests >= INT32_LIMIT - 1:
+    if route.capacity + table.requests >= MOST_SLOTS:
         raise refusal(
             "max_kv_tokens", f"{route.capacity}, given or implied", "fewer than 2^31 keys to gather"
         )
@@ -127,9 +127,8 @@ def check_kept(
         if was.equal(now):
             continue
         common = min(len(was), len(now))
-        position = int(
-            torch.cat([was[:common] != now[:common], torch.ones(1, dtype=torch.bool)]).int().argmax()
-        )
+        differing = (was[:common] != now[:common]).nonzero()
+        position = int(differing[0]) if len(differing) else common
         before, after = (
             f"slot {int(keys[position])}" if position < len(keys) else "no key" for keys in (was, now)
         )

@@ -6,6 +6,7 @@ import torch
 
 from pagefill.api.checks import is_traced
 from pagefill.api.indices import kernels_for
+from pagefill.api.limits import check_parts, check_rows
 from pagefill.api.memory import require_writable
 from pagefill.api.place import made_current
 from pagefill.cache import WIDE, require_elements
@@ -50,9 +51,11 @@ def join(outs: list[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, lse: t
 
 def _listed(name: str, parts: Parts, rank: int) -> list[torch.Tensor]:
     if isinstance(parts, torch.Tensor) and parts.dim() == rank + 1:
+        check_parts(name, parts.shape[0])
         parts = require_tensor(name, parts).unbind()
     if not isinstance(parts, (list, tuple)) or len(parts) == 0:
         raise refusal(name, shown(parts), f"one or more tensors of rank {rank}, in a list or stacked")
+    check_parts(name, len(parts))
     return [require_tensor(f"{name}[{n}]", part) for n, part in enumerate(parts)]
 
 
@@ -60,6 +63,7 @@ def _check(outs: list[torch.Tensor], lses: list[torch.Tensor], out: torch.Tensor
     first = outs[0]
     if first.dim() != 3 or first.dtype not in WIDE or first.shape[2] == 0:
         raise refusal("outs[0]", shown(first), "[T, Hq, Dv] in bfloat16, float16 or float32")
+    check_rows("outs[0]", *first.shape)
     if len(lses) != len(outs):
         raise refusal("lses", f"{len(lses)} parts", f"one for each of the {len(outs)} in outs")
     for n, (part, lse) in enumerate(zip(outs, lses, strict=True)):

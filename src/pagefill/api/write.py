@@ -7,6 +7,7 @@ import torch
 from pagefill import env
 from pagefill.api.checks import describe_pool, is_traced, on_device, require_storable, split_scale
 from pagefill.api.indices import kernels_for
+from pagefill.api.limits import check_rows
 from pagefill.api.memory import require_writable
 from pagefill.api.place import current_place, is_capturing, made_current
 from pagefill.api.shared import refuse_capture, upload
@@ -95,6 +96,7 @@ def _describe(
     compute: bool,
 ) -> tuple[Cache, Written, Written | None]:
     cache = describe_pool(k_cache, v_cache, None)
+    check_rows("slots", slots.shape[0], cache.heads, cache.head_size)
     if not slots.is_cpu:
         require_tensor("slots", slots, k_cache.device)
     if require_flag("compute_scales", compute) and cache.dtype not in FP8:
