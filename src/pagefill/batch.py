@@ -109,6 +109,10 @@ class Batch:
         cu_k = cu_q if cu_seqlens_k is None else as_integers("cu_seqlens_k", cu_seqlens_k, [requests + 1])
         return cls(_with_keywords(Table("varlen", cu_q, starts=cu_k), **keywords))
 
+    def __reduce__(self) -> tuple[type["Batch"], tuple[Table]]:
+        """A copy derives its own plans and scratch, which two processes must never share."""
+        return type(self), (self._table,)
+
     def __repr__(self) -> str:
         rule = "" if self._table.rule == "none" else f", {self._table.rule}"
         return f"Batch({self._table.requests} requests, {self._table.form}{rule})"

@@ -1,6 +1,7 @@
 """Runs a checked `attention` call, with what its batch has already derived."""
 
 from collections.abc import Hashable
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ def attend(
     sink_logits, slopes, q_tensor, k_tensor, v_tensor, out, return_lse = keywords[5:12]
     problem = setting.problem
     tokens, heads, cache = q.shape[0], problem.q_heads, problem.cache
-    launch = batch._derived.get((setting, tokens, place))
+    key = setting, tokens, place, get_ident()
+    launch = batch._derived.get(key)
     if launch is None:
         check_batch(table, tokens, problem)
     if out is None:
@@ -73,7 +75,7 @@ def attend(
         choose(setting, table, tokens)  # what is refused with tokens is refused without
         return out, lse
     if launch is None:
-        launch = batch._derived[setting, tokens, place] = _prepare(batch, setting, tokens, place)
+        launch = batch._derived[key] = _prepare(batch, setting, tokens, place)
     kernel, table, plan, scratch, gatherer = launch
 
     if sink_logits is not None:
@@ -121,7 +123,8 @@ def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launc
     choice = choose(setting, batch._table, tokens)
     plan, indices = kept_plan(batch, setting, choice, tokens, place)
     kernel, table = choice.kernel, device_table(batch, setting.problem.device, place)
-    scratch = kept(batch, ("scratch", kernel.scratch_key, place), kernel.scratch)
+    # A call may be several launches, and another thread's can come between them on the same stream.
+    scratch = kept(batch, ("scratch", kernel.scratch_key, place, get_ident()), kernel.scratch)
     if choice.route is None or indices is None:
         return Launch(kernel, table, plan, scratch, None)
     gatherer = Gatherer(setting.problem, setting.sharing, choice.route, indices)
