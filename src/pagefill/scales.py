@@ -30,7 +30,9 @@ def cache_scale(
     name: str, value: Scale | None, cache: Cache, device: torch.device
 ) -> tuple[Scale, ScaleKind]:
     """Check `k_scale` or `v_scale`."""
-    return _checked(name, value, (cache.pages, cache.page_size, cache.heads), device)
+    checked = _checked(name, value, (cache.pages, cache.page_size, cache.heads), device)
+    # With no page there is nothing to scale, and the empty view would have no address for a kernel to read.
+    return (1.0, "number") if cache.pages == 0 else checked
 
 
 def query_scale(value: Scale | None, q: torch.Tensor) -> tuple[Scale, ScaleKind]:
