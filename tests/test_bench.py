@@ -101,6 +101,15 @@ def test_every_workload_runs_when_shrunk(name):
         assert len(result.figures) == 15
 
 
+@pytest.mark.parametrize("row", [0, 6, -1], ids=["first request", "longest", "last"])
+def test_the_error_covers_both_ends_of_a_batch_and_its_longest_request(row):
+    inputs = make_inputs(replace(SMALL, requests=((1, 9),) * 3 + ((8, 9),) + ((1, 9),) * 60), CPU)
+    out = peers.contiguous_sdpa(inputs)()
+    assert inputs.error(out) < 1e-2
+    out[row] = 0
+    assert inputs.error(out) > 0.1
+
+
 def test_rebuilt_indices_are_each_requests_slots():
     inputs = make_inputs(replace(SMALL, page_size=1, table="page_list"), CPU)
     slots, bounds = layers.rebuilt_indices(inputs)

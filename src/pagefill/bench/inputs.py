@@ -116,7 +116,8 @@ class Inputs:
     def _sample(self) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """Rows of q, how many of them each request has, and the reference's output for them."""
         spans = list(itertools.pairwise(self.cu_seqlens_q.tolist()))
-        chosen = {*spans[:: -(-len(spans) // _SAMPLED_REQUESTS)], max(spans, key=lambda s: s[1] - s[0])}
+        spread = (spans[n * (len(spans) - 1) // (_SAMPLED_REQUESTS - 1)] for n in range(_SAMPLED_REQUESTS))
+        chosen = {*spread, max(spans, key=lambda span: span[1] - span[0])}
         samples = [torch.linspace(start, end - 1, _SAMPLED_ROWS).long().unique() for start, end in chosen]
         rows = torch.cat(samples).to(self.q.device)
         expected = reference.attention(self.q, self.k, self.v, self.batch(), rows=rows, **self.options)
