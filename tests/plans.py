@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from types import SimpleNamespace
 from unittest import mock
 
@@ -194,10 +194,13 @@ def _check_tile(record, steps, seen, width, rule):
 
 def makespan(scheduler, plan):
     """When the last worker finishes, merging included, and the mean load if nothing were cut."""
-    free = [0] * scheduler.workers
     listed = records(plan)
-    for record in listed:
-        for _ in range(scheduler.heads):
-            heapq.heapreplace(free, free[0] + record.steps + COST.ITEM)
+    costs = [record.steps + COST.ITEM for record in listed for _ in range(scheduler.heads)]
+    main_items = len(costs) - plan[Header.SIDE_RECORDS] * scheduler.heads
+    queues = deque(costs[:main_items]), deque(costs[main_items:])
+    free = sorted((0, int(worker < plan[Header.SIDE_WORKERS])) for worker in range(scheduler.workers))
+    for _ in costs:
+        time, own = free[0]
+        heapq.heapreplace(free, (time + (queues[own] or queues[1 - own]).popleft(), own))
     work = sum(record.steps + COST.ITEM * (record.first_step == 0) for record in listed) * scheduler.heads
-    return max(free) + COST.MERGE * bool(plan[Header.MERGES]), work / scheduler.workers
+    return max(free)[0] + COST.MERGE * bool(plan[Header.MERGES]), work / scheduler.workers

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from pagefill.kernels.plan_format import Header
 from pagefill.kernels.schedule import Scheduler
 from pagefill.kernels.schedule.balance import COST
 from pagefill.table import Table
@@ -28,8 +29,8 @@ BALANCED = {
 CUTTING = 4 * COST.ITEM + COST.MERGE
 
 
-def planned(lengths, q_heads, heads, split=True):
-    scheduler = Scheduler(heads, q_heads // heads, 128, 128, 132, 2**40, 1, CAUSAL, split)
+def planned(lengths, q_heads, heads, split=True, sided=False):
+    scheduler = Scheduler(heads, q_heads // heads, 128, 128, 132, 2**40, 1, CAUSAL, split, sided)
     cu_q, cu_k = (torch.tensor(bounds(side)) for side in zip(*lengths, strict=True))
     plan = make_plan(scheduler, Table("varlen", cu_q, starts=cu_k), int(cu_q[-1]))
     row_tiles(scheduler, plan)
@@ -42,6 +43,34 @@ def test_plenty_of_work_is_balanced_whole(name):
     print(f"{name}: {finish / mean:.3f}")
     assert finish <= 1.04 * mean
     assert not merges(plan)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_decodes_run_beside_a_prefill(split):
+    plan, finish, mean = planned(*BALANCED["mixed"], split=split, sided=True)
+    print(f"mixed, with a side queue: {finish / mean:.3f}")
+    listed = records(plan)
+    main, side = listed[: -plan[Header.SIDE_RECORDS]], listed[-plan[Header.SIDE_RECORDS] :]
+    assert {record.q_len for record in main} == {2048}
+    assert [record.q_len for record in side] == [1] * 63
+    assert [record.steps for record in side] == sorted((record.steps for record in side), reverse=True)
+    share = sum(record.steps for record in side) / sum(record.steps for record in listed)
+    assert 0.8 * share <= plan[Header.SIDE_WORKERS] / 132 <= share
+    assert finish <= 1.1 * mean
+
+
+def test_a_decode_that_needs_cutting_stays_in_the_main_queue():
+    lengths, *heads = BALANCED["mixed"]
+    plan, finish, mean = planned([*lengths, (1, 500_000)], *heads, sided=True)
+    assert plan[Header.SIDE_RECORDS] == 63
+    assert sum(record.kv_len == 500_000 for record in records(plan)) > 1
+    assert finish <= 1.1 * mean
+
+
+@pytest.mark.parametrize("name", ["chunk", "many-short", "verify"])
+def test_work_of_one_kind_has_no_side_queue(name):
+    plan, _, _ = planned(*BALANCED[name], sided=True)
+    assert plan[Header.SIDE_RECORDS] == plan[Header.SIDE_WORKERS] == 0
 
 
 def test_a_cache_hit_becomes_one_wave():

@@ -21,6 +21,10 @@ class Header(IntEnum):
     MERGES_AT = 2  # the word at which each of these parts starts, a multiple of 4
     SIGHTS_AT = 3
     BITS_AT = 4
+    # The last records may form a second queue; see schedule/side.py. The first workers start on that one,
+    # and every worker turns to the other queue when its own is empty.
+    SIDE_RECORDS = 5
+    SIDE_WORKERS = 6
 
 
 class Record(IntEnum):

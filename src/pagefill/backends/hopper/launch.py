@@ -48,7 +48,8 @@ class HopperKernel:
             source.cache.pages,
             source.cache.page_size,
             problem.masking,
-            not problem.invariant,
+            split=not problem.invariant,
+            sided=True,
         )
         self._partial_rows = 0 if problem.invariant else partial_slots(self._workers) * tiling.tile_rows
         self.scratch_key = ("hopper", self._partial_rows, cache.value_size)

@@ -28,7 +28,7 @@ def tally(steps: tl.tensor, tiles: tl.tensor, least: tl.tensor) -> tuple[tl.tens
     first = tl.zeros([], tl.int32)
     while (count == first) & (first < tiles):
         index = first + tl.arange(0, 4096)
-        length = tl.load(steps + index, index < tiles, other=0)
+        length = tl.load(steps + index, index < tiles, other=-FAR)
         count += tl.sum((length >= least).to(tl.int32), 0)
         total += tl.sum(tl.where(length >= least, length, 0).to(tl.int64), 0)
         first += 4096
@@ -36,19 +36,20 @@ def tally(steps: tl.tensor, tiles: tl.tensor, least: tl.tensor) -> tuple[tl.tens
 
 
 @inline
-def survey(
-    steps: tl.tensor, tiles: tl.tensor, heads: tl.tensor, workers: tl.tensor, parts: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """How many records there are, how many of them are long, and the mean load."""
-    records, total = tally(steps, tiles, 1)
-    mean = tl.minimum(tl.cdiv((total + records * COST.ITEM) * heads, workers), FAR // 2).to(tl.int32)
-    candidates = tl.where((parts > 1) & (mean < FAR // 2), tiles, 0)
+def mean_load(load: tl.tensor, heads: tl.tensor, workers: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.cdiv(load * heads, workers), FAR // 2).to(tl.int32)
+
+
+@inline
+def count_long(steps: tl.tensor, records: tl.tensor, mean: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """How many of the records are long."""
+    candidates = tl.where((parts > 1) & (mean < FAR // 2), records, 0)
     # Records shorter than any piece can be are better kept for the gaps that the pieces leave.
     giants, giant_steps = tally(steps, candidates, mean)
     piece = (giant_steps - giants.to(tl.int64) * mean) // tl.maximum(parts, 1)
     least = tl.maximum(tl.maximum(mean // COST.LONG + 1 - COST.ITEM, 2 * COST.LEAST), piece.to(tl.int32))
     long, _ = tally(steps, candidates, least)
-    return records, long, mean
+    return long
 
 
 @inline

@@ -66,7 +66,7 @@ def _blocks(count: int, block: int, most: int = 2**31) -> int:
 def make_plan(
     scheduler: "Scheduler", layout: "Layout", table: Table, tokens: int, packing: Packing | None
 ) -> torch.Tensor:
-    heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, _ = scheduler
+    heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, _, sided = scheduler
     count, data = table.requests, table.rule_data
     ruled = data is not None
     rule = _RULES.index(table.rule)
@@ -127,7 +127,7 @@ def make_plan(
     _draft_tiles(
         _blocks(layout.tiles, _TILES),
         *(*shared, drafts, steps, count, layout.tiles, layout.sights_at),
-        *(group, tile_rows, tile_keys, *implied, ruled, _TILES),
+        *(int(sided), heads, workers, group, tile_rows, tile_keys, *implied, ruled, _TILES),
     )
     _write_queue(
         _blocks(layout.tiles, _RECORDS, workers),

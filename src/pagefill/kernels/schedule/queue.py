@@ -1,12 +1,13 @@
-"""Writes the header, records and merges: long records, then the pieces of their tails, then short records.
+"""Writes the header, records and merges: long records, the pieces of their tails, short ones, the side queue.
 
 Every program makes the same decisions for itself, which saves a launch, and writes its share of the records.
 """
 
 import triton.language as tl
 
-from pagefill.kernels.schedule.balance import cut_late_records, survey
+from pagefill.kernels.schedule.balance import COST, count_long, cut_late_records, mean_load, tally
 from pagefill.kernels.schedule.language import kernel
+from pagefill.kernels.schedule.side import survey_side
 from pagefill.kernels.schedule.words import HEADER, MERGE, RECORD
 
 
@@ -14,7 +15,7 @@ from pagefill.kernels.schedule.words import HEADER, MERGE, RECORD
 def write_queue(
     plan: tl.tensor,
     drafts: tl.tensor,
-    steps: tl.tensor,  # of the drafts, in `order`
+    steps: tl.tensor,  # of the drafts, in `order`; less FAR for those that are not in the main queue
     order: tl.tensor,
     tiles: tl.int32,
     most_parts: tl.int32,
@@ -26,8 +27,16 @@ def write_queue(
     WORKERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    records, long, mean = survey(steps, tiles, heads, workers, most_parts)
-    late, tail, pieces = cut_late_records(steps, long, mean, heads, workers, most_parts, WORKERS)
+    main, main_load = tally(steps, tiles, 1)
+    main_load += main.to(tl.int64) * COST.ITEM
+    side, side_load, side_workers = survey_side(steps, tiles, main, main_load, workers)
+    records = main + side
+
+    main_workers = workers - side_workers
+    mean = mean_load(main_load + side_load, heads, workers)
+    mean = tl.maximum(mean, mean_load(main_load, heads, main_workers))
+    long = count_long(steps, main, mean, most_parts)
+    late, tail, pieces = cut_late_records(steps, long, mean, heads, main_workers, most_parts, WORKERS)
 
     cut = pieces > 0
     parts = tl.where(cut, pieces + 1, 0)
@@ -42,6 +51,8 @@ def write_queue(
         tl.store(plan + HEADER.MERGES_AT, merges_at)
         tl.store(plan + HEADER.SIGHTS_AT, sights_at)
         tl.store(plan + HEADER.BITS_AT, bits_at)
+        tl.store(plan + HEADER.SIDE_RECORDS, side)
+        tl.store(plan + HEADER.SIDE_WORKERS, side_workers)
         source = drafts + tl.load(order + late, cut, other=0) * RECORD.WORDS
         target = plan + merges_at + merge * MERGE.WORDS
         tl.store(target + MERGE.Q_START, tl.load(source + RECORD.Q_START, cut), cut)

@@ -36,6 +36,8 @@ class Scheduler(NamedTuple):
     masking: Masking
     split: bool
     """Whether a row tile's keys may be shared among workers."""
+    sided: bool = False
+    """Whether the kernel can work on a side queue."""
 
     def layout(self, table: Table, tokens: int) -> Layout:
         tiles = tokens * self.group // self.tile_rows + table.requests + 1

@@ -1,9 +1,13 @@
-"""Drafts a whole record for each row tile, and says how many steps it takes: 0 for an unused number."""
+"""Drafts a whole record for each row tile, and ranks it by its steps.
+
+Records of the side queue rank FAR lower, and so do unused numbers, which have no steps.
+"""
 
 import triton.language as tl
 
 from pagefill.kernels.schedule.language import inline, kernel
 from pagefill.kernels.schedule.ranges import join_sinks, seen_by_any, tidy, walk
+from pagefill.kernels.schedule.side import side_limit
 from pagefill.kernels.schedule.words import EXTENT, FAR, PART, RECORD, REQUEST, SIGHT, find_request
 
 
@@ -43,10 +47,13 @@ def draft_tiles(
     requests: tl.tensor,
     extents: tl.tensor,
     drafts: tl.tensor,
-    tile_steps: tl.tensor,
+    ranking: tl.tensor,
     count: tl.int32,
     tiles: tl.int32,
     sights_at: tl.int32,
+    sided: tl.int32,
+    heads: tl.int32,
+    workers: tl.int32,
     group: tl.int32,
     tile_rows: tl.int32,
     tile_keys: tl.int32,
@@ -88,7 +95,13 @@ def draft_tiles(
     steps = tl.maximum(steps, 1)
     solid_start, solid_stop = tidy(tl.cdiv(solid_start, tile_keys), solid_stop // tile_keys)
 
-    tl.store(tile_steps + tile, tl.where(used, steps, 0), tile < tiles)
+    rank = tl.where(used, steps, -FAR)
+    if not RULED:  # a rule hides how much work a request is
+        limit = side_limit(
+            requests, count * sided, heads, workers, group, tile_rows, tile_keys, causal, left, right, sinks
+        )
+        rank -= tl.where(used & (q_len * group <= tile_rows) & (steps <= limit), FAR, 0)
+    tl.store(ranking + tile, rank, tile < tiles)
     draft = drafts + tile * RECORD.WORDS
     tl.store(draft + RECORD.Q_START, q_start, used)
     tl.store(draft + RECORD.Q_LEN, q_len, used)

@@ -27,7 +27,7 @@ struct Numbers {
 };
 
 // All zero between launches.
-struct Counters { int tickets, items_done, blocks_done; };
+struct Counters { int tickets[2], items_done, blocks_done; };
 
 struct Args {
   TensorMap k_map, v_map;

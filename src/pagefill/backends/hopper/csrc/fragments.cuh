@@ -46,8 +46,7 @@ DEVICE PerRow row_max(const ScoreFragment& s) {
   PerRow top;
   UNROLL for (int r = 0; r < 2; r++) {
     top[r] = fmaxf(chains[2 * r], chains[2 * r + 1]);
-    const float mine = top[r];  // three shuffles at once end sooner than two in a row
-    UNROLL for (int other = 1; other < 4; other++) top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, mine, other));
+    UNROLL for (int other = 1; other < 4; other *= 2) top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, top[r], other));
   }
   return top;
 }

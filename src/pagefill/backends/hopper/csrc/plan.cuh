@@ -17,7 +17,7 @@ struct alignas(16) Merge { int q_start, q_len, first_row, first_part, parts; };
 struct alignas(16) Sight { int position, start, stop, sink_start, sink_stop, word_start, word_stop, offset; };
 
 struct alignas(64) Plan {
-  int records, merges, merges_at, sights_at, bits_at;
+  int records, merges, merges_at, sights_at, bits_at, side_records, side_workers;
 
   template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
   DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }

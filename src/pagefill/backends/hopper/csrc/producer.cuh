@@ -4,17 +4,28 @@
 
 // Every item is drawn from the queue, the first too. So all work is held by blocks that are running, and a
 // block can wait for the others' results even if the whole grid is not resident.
-DEVICE int draw_ticket(const Args& a) { return count_if(threadIdx.x == 0, &a.counters->tickets); }
+DEVICE int draw_ticket(const Args& a, bool side) { return count_if(threadIdx.x == 0, &a.counters->tickets[side]); }
+DEVICE bool starts_aside(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan->side_workers); }
+DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_aside(a)); }
+
+// The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
+DEVICE int redeem(const Args& a, int ticket) {
+  const int side_items = uniform(__ldg(&a.plan->side_records)) * a.kv_heads, main_items = uniform(a.items()) - side_items;
+  bool side = uniform(starts_aside(a));
+  ticket = uniform(ticket);
+  if (side_items > 0 && ticket >= (side ? side_items : main_items)) side = !side, ticket = uniform(draw_ticket(a, side));
+  return ticket >= (side ? side_items : main_items) ? -1 : side ? main_items + ticket : ticket;
+}
 
 DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
   Item& item = item_slot(n);
   if (uniform(warp()) == 0) {
-    const int items = a.items();
-    const u32 index = uniform(ticket), record = index / a.kv_heads;
+    const int index = redeem(a, ticket);
+    const u32 record = u32(index) / a.kv_heads;
     const u32* words = reinterpret_cast<const u32*>(&a.plan->record(record));
     const u32 word = min(lane(), u32(sizeof(Record) / 4)), head = index - record * a.kv_heads;  // it follows the record
     const bool is_head = word == sizeof(Record) / 4;
-    reinterpret_cast<u32*>(&item)[word] = load_if(!is_head && index < items, words + word, is_head ? head : 0u);
+    reinterpret_cast<u32*>(&item)[word] = load_if(!is_head && index >= 0, words + word, is_head ? head : 0u);
   }
   meet(ALL_PRODUCERS, 128);
   return item;

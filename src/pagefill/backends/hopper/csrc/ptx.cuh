@@ -191,11 +191,12 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   return four;
 }
 // Four numbers from 0 to 255, each given times 2^-24, rounded to bytes: they are fp16 subnormals. A negative one
-// gives 0, and NaN gives 255.
+// gives 0, and the first NaN 255. A multiply-add joins them, since the unit that permutes bytes is the busiest.
 DEVICE u32 pack_bytes(float a, float b, float c, float d) {
-  u32 low, high;
-  asm("cvt.rn.relu.f16x2.f32 %0, %3, %2; cvt.rn.relu.f16x2.f32 %1, %5, %4;" : "=&r"(low), "=r"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
-  return __byte_perm(low, high, 0x6420);
+  u32 four;
+  asm("{.reg .b32 even, odd; cvt.rn.relu.f16x2.f32 even, %3, %1; cvt.rn.relu.f16x2.f32 odd, %4, %2;"
+      " mad.lo.u32 %0, odd, 256, even;}" : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
 }
 DEVICE u32 halves_to_bfloats(u32 halves) {
   float low, high;
