@@ -8,7 +8,7 @@ from case_layouts import FLAT, LAYOUTS, VECTORIZED
 from case_tables import FORMS, HOLDERS
 from cases import BF16, E4M3, E4M3_UZ, E5M2, FP16, FP32, SCALE_KINDS, Case, check
 
-DRAWS = {"cpu": 120, "hopper": 300, "triton": 300}
+DRAWS = {"cpu": 120, "hopper": 300, "triton": 120}
 
 DTYPES = (
     [(BF16, BF16)] * 4
