@@ -1,6 +1,7 @@
 """The one error that pagefill raises, and the checks that many modules share."""
 
 import numbers
+import sys
 from collections.abc import Collection
 
 import torch
@@ -54,6 +55,8 @@ def require_integer(name: str, value: object, least: int) -> int:
         return value  # type: ignore[return-value]  # while tracing; the operator checks the real one
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or int(value) < least:
         raise refusal(name, shown(value), f"an integer of at least {least}")
+    if int(value) > sys.maxsize:
+        raise refusal(name, shown(value), "an integer that fits in 64 bits")
     return int(value)
 
 

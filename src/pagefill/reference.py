@@ -158,7 +158,7 @@ def _sight(
 
     left, right = (-1, -1) if window is None else window
     near = ((p - j <= left) | (left == -1)) & ((j - p <= right) | (right == -1))
-    sink = (j < sink_tokens) & (sink_tokens > 0)
+    sink = (j < sink_tokens) & bool(sink_tokens > 0)
     return allowed & (near | sink), (p - j).abs()
 
 
@@ -227,6 +227,8 @@ def _spread(
     """A number or tensor, broadcast to `shape` without a copy."""
     if not isinstance(value, torch.Tensor):
         value = torch.tensor(default if value is None else value, dtype=torch.float64)
+    elif value.itemsize == 1:  # PyTorch does not promote FP8
+        value = value.double()
     return (value.reshape(1) if value.numel() == 1 else value).to(device).expand(shape)
 
 

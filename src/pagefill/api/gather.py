@@ -7,7 +7,7 @@ import torch
 from pagefill import env
 from pagefill.api.checks import check_table_tensors, describe_pool, is_traced, table_of
 from pagefill.api.gathered import copy_rows
-from pagefill.api.indices import check_kept, kept_indices, key_bound, no_bound, route_for
+from pagefill.api.indices import check_kept, kept_indices, kernels_for, key_bound, no_bound, route_for
 from pagefill.api.place import current_place, is_capturing, made_current
 from pagefill.api.shared import kept
 from pagefill.batch import Batch
@@ -41,6 +41,7 @@ def gather(
         k, v, starts = torch.ops.pagefill.gather(k_cache=k_cache, v_cache=v_cache, **table._asdict())
         return k, None if v_cache is None else v, starts
 
+    kernels_for(device)  # refuses a device that has none
     with made_current(device):
         place, pool = current_place(device), (cache.pages, cache.page_size)
         may_wait = not is_capturing(place)

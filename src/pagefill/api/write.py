@@ -67,12 +67,12 @@ def store(
 ) -> None:
     """`write_kv` on real tensors."""
     cache, k_side, v_side = _describe(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)
+    device = k_cache.device
+    kernels = kernels_for(device)
     tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "k_scale": k_scale, "v_scale": v_scale}
     for name in ("k_cache", "v_cache", "k_scale", "v_scale")[: 4 if compute_scales else 2]:
         if isinstance(target := tensors.pop(name), torch.Tensor):
             require_writable(name, target, tensors)
-    device = k_cache.device
-    kernels = kernels_for(device)
     if slots.shape[0] == 0:
         return
     with made_current(device):

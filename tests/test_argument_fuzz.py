@@ -1,0 +1,265 @@
+"""Good calls with random harm done to an argument. Each is refused by name with nothing written, or right.
+
+Harm that changes only how a tensor lies in memory must leave the result as it was. Other harm may happen to
+give another good call, which is then judged by the reference.
+"""
+
+import functools
+import math
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import pagefill
+from case_tables import CONSTRUCTORS
+from cases import BF16, E4M3, FP32, Case, build
+from pagefill import PagefillError, reference
+
+ROUNDS = 400
+DTYPES = (
+    torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, E4M3, torch.float8_e5m2, torch.float16,
+    BF16, FP32, torch.float64, torch.complex64,
+)  # fmt: skip
+STRANGERS = (
+    None, True, False, 0, 1, -1, -2, 3, 2**31, 2**40, 10**400, 0.5, -0.5, 1e-40, 1e30, 1e39, math.inf,
+    math.nan, 1j, "", "auto", b"1", (), (1,), (1, 1), (2**70, -1), (None, None), [], [1, 2], [[1], 2],
+    [2**70], {}, {0: 1}, object(), np.float32(0.5), np.int64(2), np.ones(2), torch.tensor(1),
+    torch.tensor(0.5), torch.ones(0),
+)  # fmt: skip
+
+
+def respaced(x, rng):
+    """The same values with other strides, and at any alignment."""
+    order = rng.sample(range(x.dim()), x.dim())
+    if rng.random() < 0.7:
+        order.sort(key=lambda axis: axis == x.dim() - 1)
+    strides, step = [0] * x.dim(), rng.choice([1, 1, 1, 2])
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(x.shape[axis], 1) + rng.choice([0, 0, 1, 8])
+    return x.new_empty(step + 9).as_strided(x.shape, strides, rng.randrange(9)).copy_(x)
+
+
+def resized(x, rng):
+    if x.dim() == 0:
+        return x[None]
+    axis = rng.randrange(x.dim())
+    size = rng.choice([0, 1, x.shape[axis] - 1, x.shape[axis] + 1, 2 * x.shape[axis]])
+    return torch.cat([x, x], axis).narrow(axis, 0, max(min(size, 2 * x.shape[axis]), 0)).contiguous()
+
+
+def repeated(x, rng):
+    axis = rng.randrange(x.dim())
+    return x.narrow(axis, 0, 1).expand(x.shape)
+
+
+HARMS = {
+    "strides": respaced,
+    "size": resized,
+    "rank": lambda x, rng: rng.choice([x[None], x[..., None], x[0], x.flatten(), x.transpose(0, -1)]),
+    "stride 0": repeated,
+    "dtype": lambda x, rng: x.float().to(rng.choice(DTYPES)),
+    "device": lambda x, rng: x.to("meta"),
+    "gradient": lambda x, rng: (x.clone() if x.is_floating_point() else x.float()).requires_grad_(),
+    "container": lambda x, rng: rng.choice([x.float().to_sparse(), x.float().numpy(), x.float().tolist()]),
+}
+
+
+def harmed(arguments, rng):
+    """Copies of the arguments with one of them harmed, its name, and the harm."""
+    arguments = {name: copied(value) for name, value in arguments.items()}
+    name = rng.choice(list(arguments))
+    value = arguments[name]
+    if isinstance(value, torch.Tensor) and rng.random() < 0.85:
+        harm = rng.choice(list(HARMS))
+        return arguments | {name: HARMS[harm](value, rng)}, name, harm
+    stranger = rng.choice(STRANGERS)
+    return arguments | {name: copied(stranger)}, name, f"{stranger!r:.40}"
+
+
+def copied(value):
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def contents(arguments):
+    """The bytes of all the memory behind the arguments."""
+    tensors = (x for x in arguments.values() if isinstance(x, torch.Tensor) and x.is_cpu and not x.is_sparse)
+    return [torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy().tobytes() for x in tensors]
+
+
+def fuzz(function, good, judge, seed=0, rounds=ROUNDS):
+    """`function(arguments)` gives tensors, which `judge(arguments, tensors)` checks."""
+    rng, refusals = random.Random(seed), 0
+    wanted = function({name: copied(value) for name, value in good.items()})  # which also warms the checks
+    for number in range(rounds):
+        arguments, name, harm = harmed(good, rng)
+        before = contents(arguments)
+        try:
+            try:
+                found = function(arguments)
+            except PagefillError as error:
+                refusals += 1
+                # Of two arguments that disagree, either may be blamed.
+                blamed = good if harm in ("size", "rank", "dtype", "device", "stride 0") else [name]
+                blamed = good if isinstance(arguments[name], (int, list, tuple, type(None))) else blamed
+                assert set(re.findall(r"\w+", str(error))) & set(blamed), error
+                assert contents(arguments) == before, "a refused call wrote something"
+                continue
+            assert harm not in ("device", "gradient"), "it was accepted"
+            if harm == "strides":
+                assert_close(found, wanted)
+            judge(arguments, found)
+        except Exception as error:
+            error.add_note(f"round {number}: {name}, {harm}")
+            raise
+    assert rounds / 3 < refusals < rounds * 0.95
+
+
+def assert_close(found, wanted):
+    for ours, theirs in zip(found, wanted, strict=True):
+        torch.testing.assert_close(ours.double(), theirs.double(), rtol=2**-6, atol=2**-6, equal_nan=True)
+
+
+SMALL = Case([(3, 21), (0, 5), (2, 9)], padding=1, head_size=16, poison=0.5, unseen_entry=0)
+CASES = {
+    "block_table": SMALL.but(window=(7, 0), sink_tokens=1, softcap=9.0, alibi="request", sink_logits=True),
+    "page_list": SMALL.but(form="page_list", layout="vectorized", rule="mask", scale=0.3),
+    "page_list_lens": SMALL.but(form="page_list_lens", layout="slots", rule="key_ranges"),
+    "token_table": SMALL.but(form="token_table", run=4, rule="tree_mask", dtype=E4M3, q_scale="token"),
+    "varlen": SMALL.but(form="varlen", layout="slots", cache_dtype=E4M3, k_scale="token", v_scale="head"),
+}
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def with_batch(function, call, arguments, *names):
+    batch = CONSTRUCTORS[call.case.form](**{name: arguments[name] for name in call.table})
+    return function(**{name: arguments[name] for name in names}, batch=batch)
+
+
+@each_case
+def test_attention_and_the_batch(case, path):
+    call = build(case, "cpu")
+    given = {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache, **call.options}
+    how = {"out": call.out.zero_(), "invariant": False, "backend": "auto", "path": path}
+
+    def attend(arguments):
+        return with_batch(
+            functools.partial(pagefill.attention, return_lse=True), call, arguments, *given, *how
+        )
+
+    def judge(arguments, found):
+        exact = functools.partial(reference.attention, return_lse=True)
+        assert_close(found, with_batch(exact, call, arguments, *given))
+
+    fuzz(attend, given | how | call.table, judge, seed=len(path))
+
+
+@each_case
+def test_explain_refuses_what_attention_does(case):
+    """But for the table's contents, which it does not read."""
+    call, rng = build(case, "cpu"), random.Random(1)
+    good = {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache, "out": call.out, **call.options}
+    good |= {"batch": call.batch(), "return_lse": False, "invariant": False, "backend": "cpu", "path": "auto"}
+
+    def verdict(function, arguments):
+        try:
+            function(**arguments)
+        except PagefillError as error:
+            return str(error)
+        return None
+
+    for _ in range(ROUNDS // 4):
+        arguments, name, harm = harmed(good, rng)
+        said, done = verdict(pagefill.explain, arguments), verdict(pagefill.attention, arguments)
+        assert said == done or (said is None and "in request" in done), (name, harm)
+
+
+@each_case
+def test_gather(case):
+    call = build(case.but(rule=None, run=1), "cpu")
+
+    def gather(arguments):
+        k, v, starts = with_batch(pagefill.gather, call, arguments, "k_cache", "v_cache")
+        rows = torch.cat([torch.arange(0), *map(torch.arange, starts[:-1], starts[1:])])
+        return k.float()[rows], (k if v is None else v).float()[rows], starts - starts[0]
+
+    def judge(arguments, found):
+        """The last query of each request sees all its keys, in the copy as in the cache."""
+        k, v, starts = found
+        cu_q, q = torch.arange(len(starts)), torch.ones(len(starts) - 1, *k.shape[1:])
+        same = arguments | {"q": q, "cu_seqlens_q": cu_q}
+        same["v_cache"] = same["k_cache"] if same["v_cache"] is None else same["v_cache"]
+        wanted = with_batch(reference.attention, call, same, "q", "k_cache", "v_cache")
+        assert_close([reference.attention(q, k, v, pagefill.Batch.from_varlen(cu_q, starts))], [wanted])
+
+    fuzz(gather, {"k_cache": call.k_cache, "v_cache": call.v_cache, **call.table}, judge, rounds=ROUNDS // 2)
+
+
+@pytest.mark.parametrize("computes", [False, True])
+def test_write_kv(computes):
+    k, v = torch.rand(2, 4, 2, 16, generator=torch.Generator().manual_seed(0)).add(0.5).to(BF16)
+    good = {"k": k, "v": v, "slots": torch.tensor([5, -1, 0]), "compute_scales": computes}
+    good |= {name: torch.zeros(3, 4, 2, 16).to(E4M3) for name in ("k_cache", "v_cache")}
+    good |= {name: torch.full((3, 4, 2), 0.25) for name in ("k_scale", "v_scale")}
+
+    def write(arguments):
+        pagefill.write_kv(**arguments)
+        return arguments["k_cache"], arguments["v_cache"]
+
+    def judge(arguments, caches):
+        last_token = {slot: token for token, slot in enumerate(torch.as_tensor(arguments["slots"]).tolist())}
+        for name, cache in zip("kv", caches, strict=True):
+            scale = torch.as_tensor(1.0 if arguments[f"{name}_scale"] is None else arguments[f"{name}_scale"])
+            scale = scale.double().expand(cache.shape[:3]).flatten(0, 1)[..., None]
+            wanted = torch.zeros(cache.shape).double().flatten(0, 1)
+            for slot, token in last_token.items():
+                if slot >= 0:
+                    wanted[slot] = (arguments[name][token].double() / scale[slot]).clamp(-448, 448)
+            torch.testing.assert_close(cache.double().flatten(0, 1), wanted, rtol=2**-4, atol=2**-10)
+
+    fuzz(write, good, judge)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_merge(stacked):
+    generator = torch.Generator().manual_seed(0)
+    good = {"outs": torch.randn(2, 3, 4, 8, generator=generator), "out": torch.zeros(3, 4, 8)}
+    good["lses"] = torch.randn(2, 3, 4, generator=generator)
+
+    def merge(arguments):
+        def held(x):
+            is_stack = isinstance(x, torch.Tensor) and x.dim() > 1 and not x.is_sparse
+            return list(x) if is_stack and not stacked else x
+
+        return pagefill.merge(held(arguments["outs"]), held(arguments["lses"]), out=arguments["out"])
+
+    def judge(arguments, found):
+        outs, lses = arguments["outs"].double(), arguments["lses"].double()
+        assert_close(found, [(outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)])
+
+    fuzz(merge, good, judge)
+
+
+def test_vectorized_view():
+    def judge(arguments, views):
+        for view, cache in zip(views, arguments.values(), strict=True):
+            assert view.data_ptr() == cache.data_ptr()
+            assert torch.equal(view.flatten(1).float(), cache.flatten(1).float())
+
+    k, v = torch.randn(2, 3, 8, 2, 16, generator=torch.Generator().manual_seed(0)).to(BF16)
+    fuzz(lambda arguments: pagefill.vectorized_view(**arguments), {"k_cache": k, "v_cache": v}, judge)
+
+
+def test_tensors_that_are_all_on_a_device_with_no_backend():
+    q, cache, lses = (torch.empty(shape, device="meta") for shape in ((1, 2, 8), (4, 2, 8), (1, 1, 2)))
+    batch = pagefill.Batch.from_varlen([0, 1], max_kv_tokens=1)
+    for call in (
+        lambda: pagefill.attention(q, cache, cache, batch),
+        lambda: pagefill.gather(cache, cache, batch),
+        lambda: pagefill.write_kv(q, None, cache, None, [0]),
+        lambda: pagefill.merge([q], lses),
+    ):
+        with pytest.raises(PagefillError, match="meta"):
+            call()
