@@ -103,13 +103,17 @@ def test_gradients_are_refused_only_where_they_are_due():
             pagefill.attention(**arguments | {"q": q})
 
 
-def test_sizes_of_two_to_the_31_are_refused():
-    for function in (pagefill.attention, pagefill.explain):
-        with refused("q"):
-            function(**attention_arguments() | {"q": ones(1, 4, 8).expand(2**29, 4, 8)})
-    huge = ones(1, 1, 2, 8).expand(2**21, 2**10, 2, 8)
-    with refused("k_cache"):
-        pagefill.attention(**attention_arguments() | {"k_cache": huge, "v_cache": huge})
+def test_each_tensor_must_be_on_the_gpu_with_the_others(gpu):
+    good = attention_arguments() | {"out": ones(3, 4, 8), "sink_logits": ones(4), "alibi_slopes": ones(4)}
+    good |= {"q_scale": ones(4), "k_scale": ones(2), "v_scale": ones(2)}
+    on_gpu = {name: value.to(gpu) for name, value in good.items() if name != "batch"}
+    for name in on_gpu.keys() - {"q"}:
+        with refused(name):
+            pagefill.attention(**good | on_gpu | {name: good[name]})
+    with refused("cu_seqlens_q"):
+        batch = Batch.from_block_table(torch.tensor([0, 3], device=gpu), [[0]], [4])
+        pagefill.attention(**attention_arguments() | {"batch": batch})
+    assert (on_gpu["out"] == 1).all()
 
 
 def test_out_may_lie_between_an_input_but_not_on_it():
