@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+import pagefill
+from api_support import assert_same, everywhere, running
 from cases import E4M3, Case, build, check, check_call, draw
 
 PATHS = ("direct", "gather")
@@ -50,6 +52,19 @@ def test_rows_past_2_31_elements(backend, huge, name):
     setattr(call, name, spread.copy_(rows))
     for path, wanted in zip(PATHS, small, strict=True):
         assert torch.equal(call.run(backend, path)[0], wanted), path
+
+
+@everywhere
+def test_write_kv_and_merge_reach_rows_past_2_31_elements(where):
+    new = torch.randn(3, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with running(where) as device:
+        spread = torch.empty(2**31 + 256, dtype=new.dtype, device=device)
+        rows, out = (spread.as_strided(new.shape, (2**30, 64, 1), start) for start in (0, 128))
+        cache = torch.zeros_like(new, device=device)
+        pagefill.write_kv(rows.copy_(new), None, cache, None, [0, 1, 2])
+        pagefill.merge([rows, rows], torch.zeros(2, 3, 2, device=device), out=out)
+    assert_same(cache, new)
+    assert_same(out, new)
 
 
 @pytest.mark.parametrize("layout", ["paged", "vectorized"])
@@ -124,6 +139,20 @@ def test_both_scales_of_an_fp8_cache_are_applied(backend, path):
     call = build(Case(cache_dtype=E4M3, head_size=128), backend.device)
     call.options |= {"k_scale": 0.25, "v_scale": 0.5}
     check_call(call, backend, path)
+
+
+def test_gathered_fp8_neither_drifts_nor_loses_weak_keys(backend):
+    """test_fp8 judges the direct path, and with `invariant` the gather path must have its bits."""
+    case = Case([(4, 128_000)], dtype=E4M3, head_size=128, q_heads=2, kv_heads=1, scale=0.125, invariant=True)
+    data = draw(case, backend.device)
+    data.q *= 0.25
+    data.q[..., 0], data.k[..., 0], data.k[5] = 8, 0, 0
+    data.k[5, :, 0] = 10
+    data.v[..., :64] = 1
+    call = build(case, backend.device, data)
+    out, _ = call.run(backend, "gather")
+    assert torch.equal(out, call.run(backend, "direct")[0])
+    assert (out[..., :64].float() - 1).abs().max() <= 2**-7
 
 
 def test_nothing_depends_on_earlier_calls_of_equal_shapes(backend, path):
