@@ -243,3 +243,8 @@ def test_batch_constructors(constructor):
 def test_a_page_list_takes_one_kind_of_length():
     with refused("last_page_lens"):
         Batch.from_page_list([0, 1], [0, 1], [0], [1], kv_lens=[1])
+
+
+def test_a_batch_comes_from_a_constructor():
+    with pytest.raises(PagefillError, match="from_block_table"):
+        pagefill.Batch([0, 4])

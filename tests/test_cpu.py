@@ -5,8 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import pagefill
 from cases import FP32, Case, build, check
 from conftest import Backend
+from pagefill import reference
 
 CPU = Backend("cpu", torch.device("cpu"))
 TINY = Case(q_heads=1, kv_heads=1, head_size=8, dtype=FP32)
@@ -64,3 +66,14 @@ def test_autocast_does_not_lower_the_precision():
     with torch.autocast("cpu"):
         found, _ = call.run(CPU, "direct")
     assert torch.equal(found, check(call.case, CPU, "direct")[0])
+
+
+def test_tensors_made_in_inference_mode_can_be_written_outside_it():
+    with torch.inference_mode():
+        k_cache, v_cache, out, merged = torch.zeros(4, 3, 1, 8)
+    q, k, v = torch.randn(3, 3, 1, 8, generator=torch.Generator().manual_seed(0))
+    batch = pagefill.Batch.from_varlen([0, 3])
+    pagefill.write_kv(k, v, k_cache, v_cache, torch.arange(3))
+    _, lse = pagefill.attention(q, k_cache, v_cache, batch, out=out, return_lse=True)
+    pagefill.merge([out], [lse], out=merged)
+    torch.testing.assert_close(merged, reference.attention(q, k, v, batch).float())

@@ -1,4 +1,4 @@
-"""Prefill attention read straight from an LLM server's paged KV cache."""
+"""Prefill attention read straight from an LLM server's paged KV cache. Only `__all__` is public."""
 
 from pagefill.api.attention import attention
 from pagefill.api.explain import explain

@@ -33,6 +33,10 @@ class Batch:
 
     def __init__(self, table: Table) -> None:
         """Private: use one of the `from_` constructors."""
+        if not isinstance(table, Table):
+            raise PagefillError(
+                "Batch(...) takes no table: use Batch.from_block_table or another from_ method"
+            )
         self._table = table
         self._derived: dict[Hashable, Any] = {}
 

@@ -1,7 +1,7 @@
 """What a backend offers to the public calls."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -58,3 +58,15 @@ class Backend(Protocol):
         direct path. On the gather path `problem` is the call over the gathered keys: a `varlen` table and
         a `[capacity, H, D]` cache.
         """
+
+
+def option_words(build: Any, positive: bool) -> list[str]:
+    """The options in use, as a readable build key names them. GPU builds have these fields in common."""
+    flags = ("causal", "windowed", "capped", "alibi", "sink_logits", "invariant")
+    scales = {name: getattr(build, name) for name in ("q_scale", "k_scale", "v_scale")}
+    return [
+        *([] if build.rule == "none" else [build.rule]),
+        *(flag for flag in flags if getattr(build, flag)),
+        *(f"{name}={kind}" for name, kind in scales.items() if kind != "number"),
+        *([] if positive else ["any_sign"]),
+    ]

@@ -92,6 +92,7 @@ def gather_rows(
         rows[~good] = as_bits(lines.new_full([1], math.nan))
 
 
+@torch.inference_mode()  # the caches may have been made in that mode
 def write(cache: Cache, k: Written, v: Written | None, slots: torch.Tensor, compute_scales: bool) -> None:
     """Store token t in slot `slots[t]`, unless that is negative. With `compute_scales`, fill the scales."""
     # Of tokens that share a slot the last is kept, since threads would race to store them.
@@ -121,6 +122,7 @@ def write(cache: Cache, k: Written, v: Written | None, slots: torch.Tensor, comp
         view[index] = as_bits(value).reshape(-1, *view.shape[len(index) :])
 
 
+@torch.inference_mode()
 def merge(outs: Sequence[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
     """Fill `out` and the contiguous `lse` from the parts and their stacked `lses`. `out` may be a part."""
     peak = lses.amax(0)

@@ -53,6 +53,7 @@ class CpuKernel:
     def scratch(self) -> None:
         return None
 
+    @torch.inference_mode()  # `out` may have been made in that mode
     def run(self, operands: Operands, table: Table, plan: torch.Tensor, scratch: torch.Tensor | None) -> None:
         layer, end = _Layer(self, operands, table), 0
         with torch.autocast("cpu", enabled=False):

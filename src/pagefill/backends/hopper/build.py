@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from pagefill.backends.base import option_words
 from pagefill.backends.hopper import wgmma
 from pagefill.backends.hopper.boxes import Boxes, adjacent_keys
 from pagefill.backends.hopper.tiling import Tiling
@@ -54,15 +55,10 @@ class Build(NamedTuple):
 
     def __str__(self) -> str:
         types = "/".join(dtype_name(dtype) for dtype in (self.q_type, self.kv_type, self.out_type))
-        flags = ("causal", "windowed", "capped", "alibi", "sink_logits", "invariant")
-        scales = {name: getattr(self, name) for name in ("q_scale", "k_scale", "v_scale")}
         words = [
             f"hopper page_size={self.page_size} layout={'vectorized' if self.vectorized else 'linear'}",
             f"table={self.form} q/kv/out={types} head={self.head_size}/{self.value_size} group={self.group}",
-            *([] if self.rule == "none" else [self.rule]),
-            *(flag for flag in flags if getattr(self, flag)),
-            *(f"{name}={kind}" for name, kind in scales.items() if kind != "number"),
-            *([] if self.positive else ["any_sign"]),
+            *option_words(self, self.positive),
             f"tile={self.tiling.tile_rows}x{self.tiling.tile_keys}",
             f"copies={self.box}_keys" if self.box else f"copies={self.alignment}_bytes",
         ]

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from pagefill.backends.base import option_words
 from pagefill.backends.triton import compiler
 from pagefill.backends.triton.build import describe_build
 from pagefill.backends.triton.chips import Chip
@@ -58,16 +59,11 @@ class TritonKernel:
     def build(self) -> str:
         problem, build = self._problem, self._build
         types = "/".join(map(dtype_name, (problem.q_dtype, problem.cache.dtype, problem.out_dtype)))
-        flags = ("causal", "windowed", "capped", "alibi", "sink_logits", "invariant")
-        scales = {name: getattr(build, name) for name in ("q_scale", "k_scale", "v_scale")}
         words = [
             f"triton {self._chip.name} page_size={build.page_size}",
             f"layout={'vectorized' if build.vectorized else 'linear'} table={build.form} q/kv/out={types}",
             f"head={build.head_size}/{build.value_size} group={build.group}",
-            *([] if build.rule == "none" else [build.rule]),
-            *(flag for flag in flags if getattr(build, flag)),
-            *(f"{name}={kind}" for name, kind in scales.items() if kind != "number"),
-            *([] if problem.positive else ["any_sign"]),
+            *option_words(build, problem.positive),
             f"tile={build.tile_rows}x{build.tile_keys}",
             f"look_up={build.grain}_keys loads={build.alignment}_bytes",
         ]

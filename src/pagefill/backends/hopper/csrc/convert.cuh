@@ -12,9 +12,11 @@ constexpr int batch_of(int loads, int most) { return gcd(loads, most); }
 template <class From, class To, int COUNT, class Convert>
 DEVICE void convert_chunks(u32 from, u32 to, Convert convert) {
   constexpr int ROWS = From::ROWS % 32 == 0 ? 32 : 16, CHUNKS = 128 / ROWS;  // at a time
-  constexpr int PASSES = From::ROWS / ROWS, BATCH = batch_of(PASSES, (WIDENS ? WIDENER_REGISTERS : PRODUCER_REGISTERS) > 40 ? 4 : 2);
+  constexpr int REGISTERS = WIDENS ? WIDENER_REGISTERS : PRODUCER_REGISTERS;
+  constexpr int PASSES = From::ROWS / ROWS, BATCH = batch_of(PASSES, REGISTERS > 40 ? 4 : 2);
   ROLLED for (int first = 0; first < From::CHUNKS; first += CHUNKS) {
-    const u32 row = thread() % ROWS, chunk = min(first + thread() / ROWS, From::CHUNKS - 1u);  // spare threads repeat the last
+    const u32 row = thread() % ROWS;
+    const u32 chunk = min(first + thread() / ROWS, From::CHUNKS - 1u);  // spare threads repeat the last
     const u32 source = opaque(from + From::at(row, chunk));
     u32 targets[COUNT];
     UNROLL for (int part = 0; part < COUNT; part++) targets[part] = opaque(to + To::at(row, COUNT * chunk + part));
@@ -32,7 +34,8 @@ DEVICE void convert_chunks(u32 from, u32 to, Convert convert) {
 template <class From, class To>
 DEVICE void widen(u32 from, u32 to) {
   convert_chunks<From, To, 2>(from, to, [](uint4 bytes, int half) -> uint4 {
-    const uint2 low = widen_four<KV_TYPE, Q_TYPE>(half ? bytes.z : bytes.x), high = widen_four<KV_TYPE, Q_TYPE>(half ? bytes.w : bytes.y);
+    const uint2 low = widen_four<KV_TYPE, Q_TYPE>(half ? bytes.z : bytes.x);
+    const uint2 high = widen_four<KV_TYPE, Q_TYPE>(half ? bytes.w : bytes.y);
     return {low.x, low.y, high.x, high.y};
   });
 }

@@ -27,7 +27,8 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   const u32 me = fresh_thread(), byte = me % LANES * PIECE, my_row = me % 32 / LANES;
   data += byte / 16 * CHUNK_STRIDE + byte % 16;
   u32 to[8 / AT_ONCE];  // places repeat every 8 rows
-  UNROLL for (int i = 0; i < 8; i += AT_ONCE) to[i / AT_ONCE] = tile + Tile::at(me / 32 * Rows::SIZE + i + my_row, byte / 16) + byte % 16;
+  UNROLL for (int i = 0; i < 8; i += AT_ONCE)
+    to[i / AT_ONCE] = tile + Tile::at(me / 32 * Rows::SIZE + i + my_row, byte / 16) + byte % 16;
 #pragma unroll(PRODUCER_REGISTERS > 32 && PIECE == 16 ? 2 : 1)
   for (int octet = 0; Rows::warp_has(8 * octet); octet++) {
     UNROLL for (int i = 0; i < 8; i += AT_ONCE) {
@@ -35,7 +36,8 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
       const char* from = data + offset;
       UNROLL for (int slab = 0; slab * 128 < ROW_BYTES; slab++)
         if (slab * 128 + byte < ROW_BYTES)
-          copy_async<PIECE>(to[i / AT_ONCE] + octet * Tile::OCTET + slab * 1024, from + slab * 8ll * CHUNK_STRIDE, offset >= 0);
+          copy_async<PIECE>(to[i / AT_ONCE] + octet * Tile::OCTET + slab * 1024,
+                            from + slab * 8ll * CHUNK_STRIDE, offset >= 0);
     }
   }
 }

@@ -86,7 +86,8 @@ struct Folded : Consumer {
       }
       await_products<0>(product);
       if (column + PRODUCT_WIDTH == OWN_WIDTH) values.release();
-      UNROLL for (int i = 0; i < PRODUCT_WIDTH / 2; i++) o[column / 2 + i] = fmaf(product[i], gain[row_of(i)], o[column / 2 + i]);
+      UNROLL for (int i = 0; i < PRODUCT_WIDTH / 2; i++)
+        o[column / 2 + i] = fmaf(product[i], gain[row_of(i)], o[column / 2 + i]);
     };
     UNROLL for (int column = 0; column + PRODUCT_WIDTH < OWN_WIDTH; column += PRODUCT_WIDTH) {
       float product[PRODUCT_WIDTH / 2];

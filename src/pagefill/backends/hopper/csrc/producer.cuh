@@ -10,10 +10,14 @@ DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_aside(a)); 
 
 // The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
 DEVICE int redeem(const Args& a, int ticket) {
-  const int side_items = uniform(__ldg(&a.plan->side_records)) * a.kv_heads, main_items = uniform(a.items()) - side_items;
+  const int side_items = uniform(__ldg(&a.plan->side_records)) * a.kv_heads;
+  const int main_items = uniform(a.items()) - side_items;
   bool side = uniform(starts_aside(a));
   ticket = uniform(ticket);
-  if (side_items > 0 && ticket >= (side ? side_items : main_items)) side = !side, ticket = uniform(draw_ticket(a, side));
+  if (side_items > 0 && ticket >= (side ? side_items : main_items)) {
+    side = !side;
+    ticket = uniform(draw_ticket(a, side));
+  }
   return ticket >= (side ? side_items : main_items) ? -1 : side ? main_items + ticket : ticket;
 }
 

@@ -54,8 +54,10 @@ DEVICE bool any_of_warpgroup(int name, bool mine) {
   return __any_sync(ALL_LANES, any);  // which ptxas knows to be uniform
 }
 
-template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // ---- Global to shared memory ----
 
@@ -63,9 +65,11 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 template <int PIECE>
 DEVICE void copy_async(u32 to, const char* from, bool real) {
   if constexpr (PIECE == 16)
-    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+                 ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
   else
-    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p;}" ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p;}"
+                 ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
 }
 // The first `bytes` of a chunk, and zeros for the rest.
 DEVICE void copy_start_async(u32 to, const char* from, int bytes) {
@@ -88,7 +92,8 @@ template <class T> DEVICE T& in_shared(u32 address) { return *static_cast<T*>(__
 
 DEVICE uint4 load_chunk(u32 from) {
   uint4 c;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w) : "r"(from) : "memory");
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.x), "=r"(c.y), "=r"(c.z), "=r"(c.w) : "r"(from) : "memory");
   return c;
 }
 DEVICE void store_chunk(u32 to, uint4 c) {
@@ -126,7 +131,8 @@ DEVICE void store_if(bool wanted, void* to, u32 low, u32 high) {
                ::"r"(u32(wanted)), "l"(to), "r"(low), "r"(high) : "memory");
 }
 DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
-  asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}" : "+r"(otherwise) : "r"(u32(wanted)), "l"(from));
+  asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}"
+      : "+r"(otherwise) : "r"(u32(wanted)), "l"(from));
   return otherwise;
 }
 DEVICE float load_if(bool wanted, const float* from, float otherwise) {
@@ -200,7 +206,8 @@ DEVICE u32 pack_bytes(float a, float b, float c, float d) {
 }
 DEVICE u32 halves_to_bfloats(u32 halves) {
   float low, high;
-  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}" : "=f"(low), "=f"(high) : "r"(halves));
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(low), "=f"(high) : "r"(halves));
   return pack<BFLOAT16>(low, high);
 }
 // Four FP8 values as four 16-bit ones. It is exact, and NaN stays NaN.

@@ -42,7 +42,9 @@ struct Softmax {
 
   DEVICE void add(PerRow added) { sum[0] += added[0], sum[1] += added[1]; }
 
-  DEVICE bool outgrown_by(PerRow highest) const { return highest[0] > peak[0] + PATIENCE | highest[1] > peak[1] + PATIENCE; }
+  DEVICE bool outgrown_by(PerRow highest) const {
+    return highest[0] > peak[0] + PATIENCE | highest[1] > peak[1] + PATIENCE;
+  }
   static DEVICE bool outgrown(PerRow added) { return added[0] + added[1] > float(1 << (SLACK - 1)); }
 };
 

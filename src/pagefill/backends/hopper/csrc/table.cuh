@@ -8,7 +8,8 @@ struct Entries {
   const char* start;
   u32 base;
 
-  DEVICE Entries(const Args& a, const Item& item) : start(a.entries + uniform(item.base) * a.entry_bytes), base(uniform(item.base)) {}
+  DEVICE Entries(const Args& a, const Item& item)
+      : start(a.entries + uniform(item.base) * a.entry_bytes), base(uniform(item.base)) {}
 
   // For this thread's key of the tile `ahead` steps on.
   DEVICE u32 look_up(const Args& a, const Walk& walk, int ahead) const {
@@ -36,7 +37,8 @@ struct Place {
   }
 
   DEVICE u32 key() const { return first_key + KeyShare::mine(); }
-  DEVICE u32 page(const Args& a) const { return min(BY_SLOT ? entry / PAGE_SIZE : entry, a.pages - 1u); }  // whatever the entry
+  // Within the pool, whatever the entry.
+  DEVICE u32 page(const Args& a) const { return min(BY_SLOT ? entry / PAGE_SIZE : entry, a.pages - 1u); }
   DEVICE u32 row() const { return (BY_SLOT ? entry : key()) % PAGE_SIZE; }
 
   // Of the box that starts here.

@@ -53,7 +53,8 @@ struct Channels {
 template <int CHUNKS>
 using KeysOf = Choose<VECTORIZED, Octets<TILE_KEYS, CHUNKS>, Swizzled<TILE_KEYS, CHUNKS>>;
 template <int BYTES>
-using ValuesOf = Choose<VECTORIZED, Channels<VALUE_WIDTH, TILE_KEYS * BYTES / 16>, Swizzled<TILE_KEYS, VALUE_WIDTH * BYTES / 16>>;
+using ValuesOf = Choose<VECTORIZED, Channels<VALUE_WIDTH, TILE_KEYS * BYTES / 16>,
+                        Swizzled<TILE_KEYS, VALUE_WIDTH * BYTES / 16>>;
 
 // Tiles as the tensor cores read them, and as they come from the cache. convert.cuh bridges the two.
 constexpr bool VALUES_BY_CHANNEL = VECTORIZED || FP8_PRODUCTS;
