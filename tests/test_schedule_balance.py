@@ -29,8 +29,8 @@ BALANCED = {
 CUTTING = 4 * COST.ITEM + COST.MERGE
 
 
-def planned(lengths, q_heads, heads, split=True, sided=False):
-    scheduler = Scheduler(heads, q_heads // heads, 128, 128, 132, 2**40, 1, CAUSAL, split, sided)
+def planned(lengths, q_heads, heads, split=True, sided=False, rows=128):
+    scheduler = Scheduler(heads, q_heads // heads, rows, 128, 132, 2**40, 1, CAUSAL, split, sided)
     cu_q, cu_k = (torch.tensor(bounds(side)) for side in zip(*lengths, strict=True))
     plan = make_plan(scheduler, Table("varlen", cu_q, starts=cu_k), int(cu_q[-1]))
     row_tiles(scheduler, plan)
@@ -71,6 +71,11 @@ def test_a_decode_that_needs_cutting_stays_in_the_main_queue():
 def test_work_of_one_kind_has_no_side_queue(name):
     plan, _, _ = planned(*BALANCED[name], sided=True)
     assert plan[Header.SIDE_RECORDS] == plan[Header.SIDE_WORKERS] == 0
+
+
+def test_pieces_fit_gaps_that_are_nearly_equal():
+    _, finish, mean = planned(*BALANCED["long-128k"], rows=192)
+    assert finish <= 1.03 * mean
 
 
 def test_a_cache_hit_becomes_one_wave():

@@ -106,7 +106,11 @@ def piece_length(
     """The longest of a few lengths of piece with which all is done by `deadline`; 0 if there is none."""
     tail = tails(deadline, load, length)
     idle = tl.maximum(deadline - load, 0)
-    piece = tl.max(idle, 0) // tl.arange(1, 17) - COST.ITEM
+    # A length that just divides the longest gap fits once less into those nearly as long, so try theirs too.
+    longest = tl.max(idle, 0)
+    nearly = tl.min(tl.where(idle >= longest - longest // 4, idle, longest), 0)
+    choice = tl.arange(0, 32)
+    piece = tl.where(choice % 2 == 0, longest, nearly) // (choice // 2 + 1) - COST.ITEM
     size = tl.maximum(piece, 1)[:, None]
     pieces = tl.sum(tl.minimum(tl.cdiv(tail[None, :], size), parts + 1), 1)
     places = tl.sum(tl.minimum(idle[None, :] // (size + COST.ITEM), parts * heads), 1)
