@@ -165,12 +165,15 @@ class Sglang:
             self.rows, self.lens, self.new, self.slots = (
                 torch.zeros(n, dtype=torch.int64) for n in (4, 4, 4, 64)
             )
-        scales = {f"{name}{end}": scale for name, scale in SCALES.items() for end in ("", "_float")}
+        scales = {name: torch.tensor(scale, device=device) for name, scale in SCALES.items()}
+        scales |= {f"{name}_float": scale for name, scale in SCALES.items()}
         self.layer = Names(
             layer_id=0, tp_q_head_num=Q_HEADS, qk_head_dim=SIZE, scaling=0.1, logit_cap=0.0, **scales
         )
         vars(self.layer).update(sliding_window_size=window, is_cross_attention=False, xai_temperature_len=-1)
-        vars(self.layer).update(window_anchor_at_start=False, attn_type=Names(value="decoder"))
+        vars(self.layer).update(
+            window_anchor_at_start=False, out_dtype=None, attn_type=Names(value="decoder")
+        )
         vars(self.layer).update({"pos_encoding_mode": "NONE", "logit_capping_method": "tanh"} | changes)
         pool = Names(kv=self.pool.unbind, store=self.store, owner=not self.windowed)
         runner = Names(
@@ -273,6 +276,15 @@ def test_sglang_replays_other_trees(device, mask_mode):
         assert not out[len(r.q) :].any()
 
 
+def test_sglang_may_cut_padding_after_the_metadata_is_made():
+    engine, r = Sglang("cpu", window=20), Ragged("cpu", [(9, 70)])
+    options, step = engine.load(r), engine.step(ForwardMode.EXTEND, 16)
+    engine.backend.init_forward_metadata_in_graph(step)
+    step.out_cache_loc = step.out_cache_loc[:9]
+    q, k, v = engine.qkv[:9].split([Q_HEADS, HEADS, HEADS], 1)
+    r.check(engine.backend.forward_extend(q, k, v, engine.layer, step).view(q.shape), **options)
+
+
 def test_sglang_window_holds_exactly_its_keys():
     engine = Sglang("cpu", window=4095)  # as SGLang's models pass a window of 4096
     engine.load(marked_at_the_windows_edge())
@@ -283,7 +295,7 @@ def test_sglang_refusals():
     for name, value in {
         "is_cross_attention": True,
         "xai_temperature_len": 8,
-        "attn_type": Names(value="encoder_only"),
+        "attn_type": Names(value="decoder_bidirectional"),
     }.items():
         engine = Sglang("cpu", **{name: value})
         with pytest.raises(pagefill.PagefillError, match=f"^{name} "):

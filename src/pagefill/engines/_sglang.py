@@ -146,8 +146,9 @@ class PagefillBackend(AttentionBackend):
         scaled = k_cache.dtype in FP8 and layer.k_scale is not None
 
         if save_kv_cache and k is not None and v is not None:
-            window_slots = window_write_locs(self.runner_ids, metadata.window_slots)
-            slots = KVWriteLoc.for_batch(forward_batch, window_locs=window_slots)
+            # SGLang may cut a batch's padding from `k` and `out_cache_loc` after the metadata is made.
+            ids = None if metadata.window_slots is None else metadata.window_slots[: len(k)]
+            slots = KVWriteLoc.for_batch(forward_batch, window_locs=window_write_locs(self.runner_ids, ids))
             # The pool divides by the scales in place.
             pool.store(
                 layer, slots, *((k.clone(), v.clone(), layer.k_scale, layer.v_scale) if scaled else (k, v))
@@ -187,13 +188,13 @@ def _trees(spec_info: Any, prefix_lens: torch.Tensor) -> torch.Tensor:
 
 
 def _require_supported(layer: Any, keywords: dict[str, Any]) -> None:
-    """Layers marked bidirectional are causal, as in SGLang's own backends with chunked prefill."""
     refuse_given(
         is_cross_attention=layer.is_cross_attention,
         xai_temperature_len=max(layer.xai_temperature_len, 0),
+        out_dtype=layer.out_dtype,
         window_anchor_at_start=layer.window_anchor_at_start,
         **keywords,
     )
-    require_choice("attn_type", layer.attn_type.value, ("decoder", "decoder_bidirectional"))
+    require_choice("attn_type", layer.attn_type.value, ("decoder",))
     require_choice("pos_encoding_mode", layer.pos_encoding_mode, ("NONE",))
     require_choice("logit_capping_method", layer.logit_capping_method, ("tanh",))
