@@ -101,42 +101,49 @@ def test_flashinfer_signatures(real_flashinfer):
             assert spelt(getattr(ours, method)) == spelt(getattr(theirs, method))
 
 
-def test_flashinfer(real_flashinfer, gpu):
-    """One test, and one dtype and head size, since FlashInfer compiles for a minute for each."""
-    workspace = torch.zeros(2**28, dtype=torch.uint8, device=gpu)
+# FlashInfer builds a library with nvcc for each of the next three tests. With `-n`, it builds them at once.
+def test_flashinfer_append(real_flashinfer, gpu):
+    def appended(module):
+        r = Ragged(gpu, REQUESTS, spare=0.0)
+        k, v = r.take_newest(r.new)
+        cache, lens = head_major(r), module.get_seq_lens(r.indptr, r.last, r.page)
+        where = module.get_batch_indices_positions(r.cu_q, lens, len(k))
+        module.append_paged_kv_cache(k, v, *where, cache, r.indices, r.indptr, r.last, "HND")
+        return cache
+
+    assert torch.equal(appended(flashinfer), appended(real_flashinfer))
+
+
+def test_flashinfer_merge(real_flashinfer, gpu):
+    generator = torch.Generator().manual_seed(0)
+    v_a, v_b = torch.randn(2, 50, Q_HEADS, SIZE, generator=generator).to(gpu, torch.bfloat16)
+    s_a, s_b = 5 * torch.randn(2, 50, Q_HEADS, generator=generator).to(gpu)
+    ours, theirs = (module.merge_state(v_a, s_a, v_b, s_b) for module in (flashinfer, real_flashinfer))
+    for found, wanted in zip(ours, theirs, strict=True):
+        assert_close(found, wanted)
+
+
+def test_flashinfer_prefill(real_flashinfer, gpu):
+    """One dtype and head size, since FlashInfer compiles for most of a minute for each."""
+    r, workspace = Ragged(gpu, REQUESTS, spare=0.0), torch.zeros(2**28, dtype=torch.uint8, device=gpu)
     keys = sum(new * total for new, total in REQUESTS)
     mask = (torch.rand(keys, generator=torch.Generator().manual_seed(0)) < 0.5).to(gpu)
 
-    def results(module):
-        r = Ragged(gpu, REQUESTS, spare=0.0)
-        k, v = r.take_newest(r.new)
-        cache = torch.stack([r.k_cache, r.v_cache], 1).transpose(2, 3).contiguous()
-        where = module.get_batch_indices_positions(
-            r.cu_q, module.get_seq_lens(r.indptr, r.last, r.page), len(k)
-        )
-        module.append_paged_kv_cache(k, v, *where, cache, r.indices, r.indptr, r.last, "HND")
-        found = []
-        for options in ({"causal": True, "sm_scale": 0.05}, {}, {"custom_mask": mask}):
-            paged = module.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2")
-            paged.plan(
-                r.cu_q,
-                r.indptr,
-                r.indices,
-                r.last,
-                Q_HEADS,
-                HEADS,
-                SIZE,
-                r.page,
-                q_data_type="bfloat16",
-                **options,
-            )
-            found += paged.run(r.q, cache, k_scale=0.25, v_scale=0.5, return_lse=True)
-            ragged = module.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend="fa2")
-            ragged.plan(r.cu_q, r.cu_k, Q_HEADS, HEADS, SIZE, q_data_type="bfloat16", **options)
-            found += ragged.run(r.q, r.k, r.v, return_lse=True)
-        return cache, [*found, *module.merge_state(*found[2:4], *found[6:8])]
+    def results(module, options):
+        sizes, options = (Q_HEADS, HEADS, SIZE), options | {"q_data_type": "bfloat16"}
+        paged = module.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2")
+        paged.plan(r.cu_q, r.indptr, r.indices, r.last, *sizes, r.page, **options)
+        found = paged.run(r.q, head_major(r), k_scale=0.25, v_scale=0.5, return_lse=True)
+        ragged = module.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend="fa2")
+        ragged.plan(r.cu_q, r.cu_k, *sizes, **options)
+        return *found, *ragged.run(r.q, r.k, r.v, return_lse=True)
 
-    (our_cache, ours), (their_cache, theirs) = results(flashinfer), results(real_flashinfer)
-    assert torch.equal(our_cache, their_cache)
-    for found, wanted in zip(ours, theirs, strict=True):
-        assert_close(found, wanted)
+    for options in ({"causal": True, "sm_scale": 0.05}, {}, {"custom_mask": mask}):
+        for found, wanted in zip(
+            results(flashinfer, options), results(real_flashinfer, options), strict=True
+        ):
+            assert_close(found, wanted)
+
+
+def head_major(r):
+    return torch.stack([r.k_cache, r.v_cache], 1).transpose(2, 3).contiguous()

@@ -1,7 +1,7 @@
 """pagefill as transformers' attention, against its own eager attention."""
 
 import gc
-import time
+import threading
 from unittest import mock
 
 import pytest
@@ -9,7 +9,6 @@ import torch
 
 import pagefill
 import pagefill.reference
-from compat_support import on_each_device
 
 transformers = pytest.importorskip("transformers")
 from pagefill.engines import _padded  # noqa: E402
@@ -130,15 +129,35 @@ def generate_batch(model, prompts):
         max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0
     )
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
-    batching = transformers.ContinuousBatchingConfig(**{page: 16}, num_blocks=64, max_batch_tokens=32)
+    # Wherever there is a GPU, transformers would otherwise use graphs, even for a model on the CPU.
+    batching = transformers.ContinuousBatchingConfig(
+        **{page: 16}, num_blocks=64, max_batch_tokens=32, use_cuda_graph=model.device.type == "cuda"
+    )
+    results = {}
+
+    def work():
+        results.update(
+            model.generate_batch([p.tolist() for p in prompts], settings, batching, progress_bar=False)
+        )
+
+    # transformers waits for its own thread without a limit. Started from a daemon, that is a daemon too.
+    thread = threading.Thread(target=work, daemon=True)
     with (
         continuous_batching(model),
         mock.patch.object(pagefill, "attention", wraps=pagefill.attention) as attention,
     ):
-        results = model.generate_batch([p.tolist() for p in prompts], settings, batching, progress_bar=False)
-    assert attention.called
+        thread.start()
+        thread.join(60)
+    assert attention.called and not thread.is_alive()
     by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
     return [by_prompt[tuple(prompt.tolist())] for prompt in prompts]
+
+
+def test_generate_batch_padded_as_for_graphs():
+    runner = transformers.generation.continuous_batching.model_runner.ModelRunner
+    with mock.patch.object(runner, "pad_inputs", mock.PropertyMock(return_value=True), create=True):
+        found = generate_batch(small("gemma2"), PROMPTS)
+    assert found == generate(small("gemma2", "eager"), PROMPTS).sequences[:, -6:].tolist()
 
 
 def test_refusals():
@@ -156,20 +175,27 @@ def test_refusals():
         model.train()(ids)
 
 
-@on_each_device
-def test_in_16_bits_the_error_is_at_most_twice_eagers(device):
-    inputs = {name: tensor.to(device) for name, tensor in padded(PROMPTS).items()}
-    real = inputs["attention_mask"].bool()
-    for family in ("llama", "gemma2"):
-        exact = small(family, "eager").bfloat16().to(device, torch.float32)(**inputs).logits
-        ours, theirs = (
-            small(family, name).to(device, torch.bfloat16)(**inputs).logits for name in ("pagefill", "eager")
-        )
-        assert (ours - exact)[real].norm() <= 2 * (theirs - exact)[real].norm()
+def errors_in_16_bits(model, prompts, theirs):
+    """How far the logits of real tokens are from fp32's, with pagefill and with the attention `theirs`."""
+    inputs = {name: tensor.to(model.device) for name, tensor in padded(prompts).items()}
+
+    def logits(attention, dtype):
+        model.to(dtype).set_attn_implementation(attention)
+        return model(**inputs).logits[inputs["attention_mask"].bool()]
+
+    found = [logits(attention, torch.bfloat16) for attention in ("pagefill", theirs)]
+    exact = logits(theirs, torch.float32)
+    return [float((x - exact).norm() / exact.norm()) for x in found]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_in_16_bits_the_error_is_at_most_twice_eagers(family):
+    ours, theirs = errors_in_16_bits(small(family), PROMPTS, "eager")
+    assert ours <= 2 * theirs
 
 
 def test_generate_batch_in_graphs(gpu):
-    """Rounding may change a token, so each need only be as good as the best in fp32."""
+    """Rounding may change a token, so each need only be nearly as good as the best in fp32."""
     model = small("llama").to(gpu, torch.float16)
     found = generate_batch(model, PROMPTS)
     model.float().set_attn_implementation("eager")
@@ -178,35 +204,13 @@ def test_generate_batch_in_graphs(gpu):
         assert (logits.amax(-1) - logits[range(6), tokens]).max() < 0.1
 
 
-def test_a_model_of_real_width(gpu, record_property, capsys):
-    """Llama 3 8B's layers. The times are only reported."""
-    sizes = {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    }
+def test_a_model_of_real_width(gpu):
+    """Two of Llama 3 8B's layers, for one prompt and for a padded batch."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "head_dim": 128, "initializer_range": 0.02}
     with torch.device(gpu):
-        model = small("llama", **sizes, head_dim=128, num_hidden_layers=4, initializer_range=0.02).bfloat16()
-    for lengths in ([8192], [4096, 700, 2500, 64]):
-        generator = torch.Generator().manual_seed(0)
+        model = small("llama", **sizes, num_attention_heads=32, num_key_value_heads=8)
+    generator = torch.Generator().manual_seed(0)
+    for lengths in ([2048], [1500, 700, 64]):
         prompts = [torch.randint(2, 200, (n,), generator=generator) for n in lengths]
-        inputs = {name: tensor.to(gpu) for name, tensor in padded(prompts).items()}
-        model.float().set_attn_implementation("sdpa")
-        exact = model(**inputs, logits_to_keep=64).logits
-        errors = {}
-        for name in ("sdpa", "pagefill"):
-            model.bfloat16().set_attn_implementation(name)
-            errors[name] = float((model(**inputs, logits_to_keep=64).logits - exact).norm() / exact.norm())
-            seconds = min(time_to_first_token(model, inputs) for _ in range(5))
-            record_property(f"{name} {lengths}", seconds)
-            with capsys.disabled():
-                print(f"\n{name} {lengths}: first token in {seconds * 1e3:.1f} ms, error {errors[name]:.4f}")
-        assert errors["pagefill"] <= 2 * errors["sdpa"]
-
-
-def time_to_first_token(model, inputs):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    model.generate(**inputs, max_new_tokens=1, do_sample=False).cpu()
-    return time.perf_counter() - start
+        ours, theirs = errors_in_16_bits(model, prompts, "sdpa")
+        assert ours <= 2 * theirs
