@@ -42,7 +42,7 @@ pytest: $(TOOLS)
 
 # The real vLLM and SGLang, on the CPU, in an environment of their own.
 test-engines: .venv-engines/.ready
-	.venv-engines/bin/python -m pytest --noconftest tests/engines $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 .venv-engines/bin/python -m pytest --noconftest tests/engines $(PYTEST_FLAGS)
 
 # torch warns at every start without numpy.
 .venv/.runtime: pyproject.toml

@@ -6,10 +6,16 @@ import socket
 import time
 import urllib.request
 
-import torch
-import transformers
-
-from engine_support import NEW_TOKENS, WINDOWED, check, fail_with, greedy, smollm, started, tiny
+from engine_models import (
+    NEW_TOKENS,
+    WINDOWED,
+    greedy,
+    marked_at_the_windows_edge,
+    smollm,
+    tiny,
+    with_scales_by_head,
+)
+from engine_support import check, fail_with, generate, started
 from run_vllm import ON_CPU
 
 CHUNKED = {"max_model_len": 256, "max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 16}
@@ -30,23 +36,24 @@ def test_ngram_speculation(tmp_path):
     assert check("vllm", tmp_path, *smollm(), **CHUNKED, speculative_config=drafts)["accepted_drafts"] > 0
 
 
-def test_tensor_parallelism(tmp_path):
-    check("vllm", tmp_path, *tiny(tmp_path), **CHUNKED, tensor_parallel_size=2)
+def test_tensor_parallelism_with_other_layers_between_pages(tmp_path):
+    layout = {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}
+    check("vllm", tmp_path, *tiny(tmp_path), variables=layout, **CHUNKED, tensor_parallel_size=2)
 
 
 def test_windows_and_a_softcap_in_the_shuffled_layout(tmp_path):
     model = tiny(tmp_path, "gemma2", **WINDOWED)
-    check("vllm", tmp_path, *model, {"VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}, **CHUNKED)
+    check("vllm", tmp_path, *model, variables={"VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}, **CHUNKED)
 
 
-class Fp8Cache(transformers.DynamicCache):
-    def update(self, k, v, *arguments, **keywords):
-        return super().update(*(x.to(torch.float8_e4m3fn).float() for x in (k, v)), *arguments, **keywords)
+def test_a_window_of_4096_at_length_5000(tmp_path):
+    settings = CHUNKED | {"max_model_len": 8192, "max_num_batched_tokens": 512}
+    model, rounds, tokens = marked_at_the_windows_edge(tmp_path)
+    assert generate("vllm", tmp_path, model, rounds, **settings)["tokens"] == tokens
 
 
-def test_an_fp8_cache(tmp_path):
-    judge = functools.partial(greedy, cache=Fp8Cache)
-    check("vllm", tmp_path, *tiny(tmp_path), judge=judge, **CHUNKED, kv_cache_dtype="fp8")
+def test_an_fp8_cache_with_scales_by_head(tmp_path):
+    check("vllm", tmp_path, *with_scales_by_head(tmp_path), **CHUNKED, kv_cache_dtype="fp8")
 
 
 def test_40k_tokens_continued_over_pages_of_2048(tmp_path):
