@@ -54,6 +54,13 @@ def test_large_vectorized_pages(chip):
         assert not re.search(r"ld\.global\.[bu](8|16)\b", text), "narrow loads"
 
 
+def test_fp8_weights_are_never_converted_back():
+    """ptxas 12.8 miscompiles that; see `round_to_e4m3`."""
+    _, text = matrix_instructions(LARGE_PAGES._replace(head_size=256, dtype="float8_e4m3fn"), "sm_90")
+    assert "e4m3x2.f32" in text
+    assert "f16x2.e4m3x2" not in text
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_fp8_at_head_size_256(chip):
     dtype = "float8_e4m3fnuz" if chip == "gfx942" else "float8_e4m3fn"

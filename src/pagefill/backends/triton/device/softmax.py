@@ -65,14 +65,26 @@ def absorb(
         scaled = weights * load_scales(a.v_scale, item, places, seen, B)[None, :]
         out = add_scaled(state.out * shrink[:, None], scaled, values, B)
     else:
-        rounded = weights.to(B.dot_type)
         if FP8:  # so that their rounding cancels, and one that underflows leaves the denominator too
-            weights = rounded.to(tl.float32)
+            weights = round_to_e4m3(weights)
+        rounded = weights.to(B.dot_type)
         if B.narrow_sums:  # over a long context they would drift
             out = tl.fma(state.out, shrink[:, None], tl.dot(rounded, values))
         else:
             out = tl.dot(rounded, values, state.out * shrink[:, None], input_precision="ieee")
     return Softmax(peak, reference, tl.fma(state.total, shrink, tl.sum(weights, 1)), out)
+
+
+@inline
+def round_to_e4m3(weights: tl.tensor) -> tl.tensor:
+    """As fp32, by adding and taking away a number whose last bit is worth one step.
+
+    Converting there and back would be shorter. But where the FP8 values also feed a product, ptxas 12.8 reads
+    half of them before it has written them.
+    """
+    binade = (weights.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    binade = tl.maximum(binade, 2.0**-6)  # the steps of subnormals are no finer
+    return tl.fma(binade, -(2.0**20), tl.fma(binade, 2.0**20, weights))
 
 
 @inline
