@@ -37,7 +37,7 @@ types: $(TOOLS)
 
 # One thread a worker, since the workers fill the cores between them.
 pytest: $(TOOLS)
-	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 12"); set -x; \
+	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 16"); set -x; \
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(PYTEST_FLAGS)
 
 # The real vLLM and SGLang, on the CPU, in an environment of their own.

@@ -1,8 +1,6 @@
 """Fixtures: a test that takes `backend` runs on each backend, and one that takes `path` on each path."""
 
 import os
-import shutil
-import tempfile
 from typing import NamedTuple
 
 import pytest
@@ -29,9 +27,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # xdist's workers already fill the cores
-    if not os.environ.get("PAGEFILL_CACHE_DIR"):  # workers inherit it, and so share their builds
-        folder = os.environ["PAGEFILL_CACHE_DIR"] = tempfile.mkdtemp(prefix="pagefill-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # The GPU tests spend most of a first run on builds, so those are kept, but not among the user's own.
+    os.environ.setdefault("PAGEFILL_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

@@ -48,7 +48,7 @@ def a_saved_model(tmp_path, monkeypatch):
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))
     model.generation_config.max_new_tokens = 2
-    small = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)  # or it fills the memory
+    small = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32, use_cuda_graph=False)
     generate_batch = functools.partialmethod(type(model).generate_batch, continuous_batching_config=small)
     monkeypatch.setattr(type(model), "generate_batch", generate_batch)
     model.save_pretrained(tmp_path)
