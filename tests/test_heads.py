@@ -27,6 +27,13 @@ def test_values_of_another_size(backend, path, layout, head_size, value_size):
     check(Case(REQUESTS, layout=layout, head_size=head_size, value_size=value_size), backend, path)
 
 
+@pytest.mark.parametrize(
+    ("head_size", "value_size", "rule"), [(128, 32, "mask"), (64, 16, None), (32, 16, None)]
+)
+def test_narrow_values(backend, head_size, value_size, rule):
+    check(Case(REQUESTS, head_size=head_size, value_size=value_size, rule=rule), backend, "direct")
+
+
 @pytest.mark.parametrize(("dtype", "head_size"), [(BF16, 64), (BF16, 128), (BF16, 256), (FP16, 64)], ids=str)
 @pytest.mark.parametrize(("q_len", "kv_len", "sharpness"), [(300, 300, 1), (200, 2500, 3), (16, 9000, 1)])
 def test_error_is_at_most_twice_pytorchs(backend, path, dtype, head_size, q_len, kv_len, sharpness):

@@ -54,6 +54,13 @@ def test_large_vectorized_pages(chip):
         assert not re.search(r"ld\.global\.[bu](8|16)\b", text), "narrow loads"
 
 
+@pytest.mark.parametrize(("head_size", "value_size"), [(128, 16), (32, 8)])
+def test_narrow_values_are_swizzled_like_keys(head_size, value_size):
+    """ptxas 12.8 miscompiles them otherwise; see `describe_build`."""
+    binary = kernel(Layer(8, 2, head_size, value_size, invariant=True), "sm_90").compile().attend
+    assert len(set(re.findall(r"swizzlingByteWidth = (\d+)", binary.asm["ttgir"]))) == 1
+
+
 def test_fp8_weights_are_never_converted_back():
     """ptxas 12.8 miscompiles that; see `round_to_e4m3`."""
     _, text = matrix_instructions(LARGE_PAGES._replace(head_size=256, dtype="float8_e4m3fn"), "sm_90")

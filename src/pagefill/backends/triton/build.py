@@ -88,7 +88,10 @@ def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
     narrow_sums = nvidia and dot_dtype.itemsize == 1
     # Where a tile's P V is made beside the output, the two must share the registers.
     apart = narrow_sums or (problem.v_scale == "token" and dot_dtype in (torch.float16, chip.fp8))
-    value_width = min(max(_power_of_two(cache.value_size), least), 128 if apart else 256)
+    # V's tile takes K's place in shared memory. If it is swizzled more narrowly, ptxas 12.8 makes its wgmma
+    # descriptors from a register that it has yet to write. Rows of 64 elements or more are swizzled alike.
+    narrowest = min(main_width, 64) if chip.family == "hopper" and dot_dtype.itemsize == 2 else least
+    value_width = min(max(_power_of_two(cache.value_size), narrowest), 128 if apart else 256)
     numbers = problem.q_scale == "number" and problem.k_scale != "head"
 
     def loaded(dtype: torch.dtype) -> tl.dtype:
