@@ -2,9 +2,7 @@
 
 import torch
 
-from pagefill.backends.hopper.boxes import choose_boxes
-from pagefill.backends.hopper.build import describe_build
-from pagefill.backends.hopper.tiling import choose_tiling
+from pagefill.backends.hopper.build import choose_build
 from pagefill.cache import describe_cache
 from pagefill.options import describe_masking
 from pagefill.problem import Problem
@@ -45,5 +43,4 @@ def problem(q=BF16, kv=None, d=128, dv=None, page=16, vectorized=False, group=4,
 
 
 def build(problem):
-    tiling = choose_tiling(problem)
-    return describe_build(problem, tiling, choose_boxes(problem, tiling))
+    return choose_build(problem, problem)[0]

@@ -1,12 +1,12 @@
 """The drop-ins against the real FlashAttention-3 and FlashInfer, given the same calls on a GPU."""
 
 import inspect
-import os
 
 import pytest
 import torch
 
 from compat_support import FP8, HEADS, Q_HEADS, SIZE, Ragged, spelt
+from pagefill.bench.peers import point_flashinfer_at_cuda
 from pagefill.compat import flash_attn_3, flashinfer
 
 # Every row sees a key, and no memory holds NaN, since the peers promise nothing otherwise.
@@ -83,12 +83,7 @@ def test_flash_attention_3(real_fa3, gpu, dtype, options):
 
 @pytest.fixture
 def real_flashinfer(gpu):
-    if os.path.exists("/usr/local/cuda/bin/nvcc"):  # FlashInfer's own guess fails if nvcc on PATH is a link.
-        os.environ.setdefault("CUDA_HOME", "/usr/local/cuda")
-    # It includes cuRAND's headers, which a small toolkit lacks and torch's dependencies bring.
-    os.environ.setdefault(
-        "FLASHINFER_EXTRA_CUDAFLAGS", f"-isystem {torch.__path__[0]}/../nvidia/cu13/include"
-    )
+    point_flashinfer_at_cuda()
     return pytest.importorskip("flashinfer")
 
 

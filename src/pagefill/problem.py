@@ -1,5 +1,6 @@
 """A checked `attention` call, as backends receive it: what layers have in common, and what each brings."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,14 @@ class Problem(NamedTuple):
     def group(self) -> int:
         """Query heads a KV head."""
         return self.q_heads // self.cache.heads
+
+    @property
+    def adjacent_keys(self) -> int:
+        """Aligned runs of this many keys lie one row apart; 0 if all of a request's do."""
+        page_size = self.cache.page_size
+        if self.form == "token_table":
+            return self.run if page_size == 1 else math.gcd(self.run, page_size)
+        return 0 if self.form == "varlen" else page_size
 
 
 class Operands(NamedTuple):

@@ -44,6 +44,9 @@ class Table(NamedTuple):
     def requests(self) -> int:
         return self.cu_seqlens_q.shape[0] - 1
 
+    def keys_an_entry(self, page_size: int) -> int:
+        return page_size if self.form in ("block_table", "page_list") else 1
+
 
 # What callers know each form's `entries` and `starts` as, for messages.
 ENTRIES_NAME = {"block_table": "block_table", "page_list": "page_indices", "token_table": "req_to_token"}

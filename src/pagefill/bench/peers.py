@@ -78,18 +78,23 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
     return Planned(run, plan, on_device=True)
 
 
-def flashinfer_prefill(inputs: Inputs, backend: str) -> Run:
-    """Planned from lengths on the host, as engines do. Each dtype, head size and window compiles anew."""
-    setup, q, k, v = inputs.setup, inputs.q, inputs.k, inputs.v
-    decline(inputs, "a latent cache", "FP8 queries" if backend == "fa2" else "16-bit queries over FP8")
-    if setup.value_size < setup.head_size:  # it needs equal strides, so V's rows are padded, untimed
-        v = torch.empty_like(k)[..., : setup.value_size].copy_(v)
+def point_flashinfer_at_cuda() -> None:
+    """Call this before importing FlashInfer."""
     if os.path.exists("/usr/local/cuda/bin/nvcc"):  # FlashInfer's own guess fails if nvcc on PATH is a link.
         os.environ.setdefault("CUDA_HOME", "/usr/local/cuda")
     # Its Hopper kernels include cuRAND's headers, which a small toolkit lacks and torch's dependencies bring.
     os.environ.setdefault(
         "FLASHINFER_EXTRA_CUDAFLAGS", f"-isystem {torch.__path__[0]}/../nvidia/cu13/include"
     )
+
+
+def flashinfer_prefill(inputs: Inputs, backend: str) -> Run:
+    """Planned from lengths on the host, as engines do. Each dtype, head size and window compiles anew."""
+    setup, q, k, v = inputs.setup, inputs.q, inputs.k, inputs.v
+    decline(inputs, "a latent cache", "FP8 queries" if backend == "fa2" else "16-bit queries over FP8")
+    if setup.value_size < setup.head_size:  # it needs equal strides, so V's rows are padded, untimed
+        v = torch.empty_like(k)[..., : setup.value_size].copy_(v)
+    point_flashinfer_at_cuda()
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
     wrapper = BatchPrefillWithPagedKVCacheWrapper(_flashinfer_workspace(q.device), "NHD", backend=backend)

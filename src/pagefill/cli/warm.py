@@ -136,15 +136,12 @@ def _jobs(layer: Layer, backend: str, chip: str, paths: list[str]) -> Iterator[J
 
 def _hopper_job(problem: Problem, source: Problem) -> Job:
     from pagefill.backends import hopper
-    from pagefill.backends.hopper.boxes import choose_boxes
-    from pagefill.backends.hopper.build import describe_build
-    from pagefill.backends.hopper.tiling import choose_tiling
+    from pagefill.backends.hopper.build import choose_build
     from pagefill.jit import store
 
-    hopper._require_supported(source)
-    hopper._require_supported(problem)
-    tiling = choose_tiling(problem, choose_tiling(source).tile_keys if problem.invariant else None)
-    build = describe_build(problem, tiling, choose_boxes(problem, tiling))
+    hopper.require_supported(source)
+    hopper.require_supported(problem)
+    build, _ = choose_build(problem, source)
     return f"{build}\n{build!r}", functools.partial(store.build, build.program())
 
 

@@ -29,7 +29,7 @@ def gather_indices(
     entries = table.entries
     lens = table.last_page_lens if table.kv_lens is None else table.kv_lens
     height, width = (cache.slots, 0) if entries is None else (entries.shape[0], entries.shape[-1])
-    keys_an_entry = cache.page_size if table.form in ("block_table", "page_list") else 1
+    keys_an_entry = table.keys_an_entry(cache.page_size)
     _launch_lay_out(
         1, starts, bases, table.starts, lens, _step(table.starts, 0), _step(lens, 0), _step(entries, 0),
         height, width, requests, capacity, table.form, keys_an_entry, table.kv_lens is None, mark_bad, _BLOCK,

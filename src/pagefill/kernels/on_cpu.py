@@ -28,7 +28,7 @@ def gather_indices(
 
     request = torch.repeat_interleave(lengths * good)
     key = torch.arange(len(request), device=starts.device) - ((lengths * good).cumsum(0) - lengths)[request]
-    keys_an_entry = cache.page_size if table.form in ("block_table", "page_list") else 1
+    keys_an_entry = table.keys_an_entry(cache.page_size)
     if table.entries is None:
         entry = firsts[request] + key
     elif table.form == "page_list":
@@ -42,7 +42,7 @@ def gather_indices(
 
 def key_spans(table: Table, cache: Cache) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each request's first row, entry or slot; its length, or 0 if bad; and whether it is good."""
-    keys_an_entry = cache.page_size if table.form in ("block_table", "page_list") else 1
+    keys_an_entry = table.keys_an_entry(cache.page_size)
     height = cache.slots if table.entries is None else table.entries.shape[0]
     starts = torch.arange(height, device="cpu") if table.starts is None else table.starts.long()
     if table.entries is None or table.form == "page_list":

@@ -29,12 +29,12 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def kernel_for(problem: Problem, source: Problem) -> HopperKernel:
-    _require_supported(source)
-    _require_supported(problem)
+    require_supported(source)
+    require_supported(problem)
     return HopperKernel(problem, source)
 
 
-def _require_supported(problem: Problem) -> None:
+def require_supported(problem: Problem) -> None:
     cache, here = problem.cache, "on the hopper backend"
     if problem.q_dtype not in _Q_TYPES:
         raise refusal("q", dtype_name(problem.q_dtype), f"bfloat16, float16 or float8_e4m3fn {here}")

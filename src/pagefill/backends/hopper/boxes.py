@@ -25,20 +25,10 @@ class Boxes(NamedTuple):
     v: Map
 
 
-def adjacent_keys(problem: Problem) -> int:
-    """Aligned runs of this many keys lie one row apart; 0 if all of a request's do."""
-    page_size = problem.cache.page_size
-    if problem.form == "varlen":
-        return 0
-    if problem.form == "token_table":
-        return problem.run if page_size == 1 else math.gcd(problem.run, page_size)
-    return page_size
-
-
 def choose_boxes(problem: Problem, tiling: Tiling) -> Boxes | None:
     """The largest boxes that never straddle a page, or None if rows must be copied one by one."""
     cache, size = problem.cache, problem.cache.dtype.itemsize
-    keys = math.gcd(adjacent_keys(problem), tiling.tile_keys)
+    keys = math.gcd(problem.adjacent_keys, tiling.tile_keys)
     grain = VECTOR_BYTES // size if cache.layout == "vectorized" else 8
     if keys % grain or problem.alignment < VECTOR_BYTES or cache.pages == 0:
         return None

@@ -8,8 +8,8 @@ import torch
 
 from pagefill.backends.base import option_words
 from pagefill.backends.hopper import wgmma
-from pagefill.backends.hopper.boxes import Boxes, adjacent_keys
-from pagefill.backends.hopper.tiling import Tiling
+from pagefill.backends.hopper.boxes import Boxes, choose_boxes
+from pagefill.backends.hopper.tiling import Tiling, choose_tiling
 from pagefill.cache import VECTOR_BYTES, dtype_name
 from pagefill.jit.nvrtc import Program
 from pagefill.problem import Problem
@@ -77,10 +77,18 @@ class Build(NamedTuple):
         return Program(str(self), headers.pop("attend.cu"), headers, _FLAGS, "sm_90a")
 
 
-def describe_build(problem: Problem, tiling: Tiling, boxes: Boxes | None) -> Build:
+def choose_build(problem: Problem, source: Problem) -> tuple[Build, Boxes | None]:
+    """The build that runs `problem`, and its bulk copies. `source` is as for `kernel_for`."""
+    # A row's bits depend on the width of the key tiles, which must then not depend on the path.
+    tiling = choose_tiling(problem, choose_tiling(source).tile_keys if problem.invariant else None)
+    boxes = choose_boxes(problem, tiling)
+    return _describe_build(problem, tiling, boxes), boxes
+
+
+def _describe_build(problem: Problem, tiling: Tiling, boxes: Boxes | None) -> Build:
     cache = problem.cache
     vectorized = cache.layout == "vectorized"
-    chunks_are_whole = adjacent_keys(problem) % (VECTOR_BYTES // cache.dtype.itemsize) == 0
+    chunks_are_whole = problem.adjacent_keys % (VECTOR_BYTES // cache.dtype.itemsize) == 0
     return Build(
         q_type=problem.q_dtype,
         kv_type=cache.dtype,

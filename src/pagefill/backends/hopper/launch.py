@@ -6,9 +6,8 @@ import struct
 
 import torch
 
-from pagefill.backends.hopper.boxes import choose_boxes
-from pagefill.backends.hopper.build import Build, describe_build
-from pagefill.backends.hopper.tiling import SHARED_BYTES, choose_tiling
+from pagefill.backends.hopper.build import Build, choose_build
+from pagefill.backends.hopper.tiling import SHARED_BYTES
 from pagefill.jit import driver, store
 from pagefill.kernels.plan_format import partial_slots
 from pagefill.kernels.schedule import Scheduler
@@ -30,12 +29,10 @@ _NO_NUMBERS = (0, 0, 0, 0)
 
 class HopperKernel:
     def __init__(self, problem: Problem, source: Problem) -> None:
-        # A row's bits depend on the width of the key tiles, which must then not depend on the path.
-        tiling = choose_tiling(problem, choose_tiling(source).tile_keys if problem.invariant else None)
+        self._build, self._boxes = choose_build(problem, source)
+        tiling, boxes = self._build.tiling, self._boxes
         cache, size = problem.cache, problem.cache.dtype.itemsize
         self._problem = problem
-        self._boxes = boxes = choose_boxes(problem, tiling)
-        self._build = describe_build(problem, tiling, boxes)
         self._function: driver.Function | None = None
         self._threads = 128 * tiling.warpgroups
         self._workers = driver.multiprocessors(problem.device)

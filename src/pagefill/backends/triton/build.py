@@ -114,7 +114,7 @@ def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
         form=problem.form,
         vectorized=cache.layout == "vectorized",
         page_size=cache.page_size,
-        grain=math.gcd(_adjacent_keys(problem), tiling.tile_keys),
+        grain=math.gcd(problem.adjacent_keys, tiling.tile_keys),
         vector=VECTOR_BYTES // cache.dtype.itemsize,
         index_type=tl.int64 if _reach(problem, tiling) >= 2**31 else tl.uint32,
         alignment=problem.alignment,
@@ -147,14 +147,6 @@ def _widths(head_size: int, least: int) -> tuple[int, int]:
     half = whole // 2
     rest = max(_power_of_two(head_size - half), least)
     return (half, rest) if half >= 64 and rest < half else (whole, 0)
-
-
-def _adjacent_keys(problem: Problem) -> int:
-    """Aligned runs of this many keys lie one row apart; 0 if all of a request's do."""
-    page_size = problem.cache.page_size
-    if problem.form == "token_table":
-        return problem.run if page_size == 1 else math.gcd(problem.run, page_size)
-    return 0 if problem.form == "varlen" else page_size
 
 
 def _reach(problem: Problem, tiling: Tiling) -> int:
