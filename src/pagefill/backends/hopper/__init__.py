@@ -34,6 +34,10 @@ def kernel_for(problem: Problem, source: Problem) -> HopperKernel:
     return HopperKernel(problem, source)
 
 
+def arranges_values(problem: Problem) -> bool:
+    return problem.q_dtype.itemsize == 1 and max(problem.cache.head_size, problem.cache.value_size) <= 256
+
+
 def require_supported(problem: Problem) -> None:
     cache, here = problem.cache, "on the hopper backend"
     if problem.q_dtype not in _Q_TYPES:
