@@ -22,7 +22,7 @@ def triton_on_cpu():
     pytest.importorskip("triton")
     from pagefill.kernels import on_gpu
 
-    with mock.patch.multiple(on_cpu, **{name: getattr(on_gpu, name) for name in on_gpu.__all__}):
+    with mock.patch.multiple(on_cpu, create=True, **{name: getattr(on_gpu, name) for name in on_gpu.__all__}):
         yield
 
 

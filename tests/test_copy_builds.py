@@ -1,7 +1,8 @@
-"""Builds the gather, write and merge kernels for GPUs without one, and reads their code."""
+"""Builds the gather, arrange, write and merge kernels for GPUs without one, and reads their code."""
 
 import contextlib
 import re
+import subprocess
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from case_tables import FORMS
 from cases import BF16, E4M3, E4M3_UZ, E5M2, FP16, Case, build
 from pagefill.api.gathered import copy_rows
 from pagefill.api.indices import Indices
+from pagefill.api.layer import Layer
 from pagefill.cache import describe_cache
+from pagefill.kernels import on_cpu
 
 triton_support = pytest.importorskip("triton_support")
 
@@ -56,6 +59,44 @@ def test_the_gather_moves_16_bytes_at_a_time(layout, dtype, wide, size):
     assert set(accesses(kernel, "ld")) == {4, 16}  # indices and data
     in_flight = kernel.asm["ptx"].split("st.global")[0].count("ld.global.v4")
     assert in_flight >= 8
+
+
+def arranger_build(requests=3, rows=40, **changes):
+    layer = Layer(8, 8, 128, dtype="float8_e4m3fn")._replace(**changes)
+    _, v = layer.caches(16, "cpu")
+    slots, starts = torch.zeros(rows, dtype=torch.int32), torch.zeros(requests + 1, dtype=torch.int32)
+    with building() as built:
+        on_cpu.value_arranger(layer.problem(v.device), slots, starts, rows)(v, v)
+    (kernel,) = built
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("changes", "loads"),
+    [
+        ({}, {16}),
+        ({"value_size": 64}, {16}),
+        ({"value_size": 256, "page_size": 1, "kv_heads": 1}, {16}),
+        ({"value_size": 72}, {8}),
+        ({"layout": "vectorized", "value_size": 72, "page_size": 48}, {16}),
+        ({"layout": "vectorized", "table": "token_table", "run": 16}, {1, 16}),  # bytes for a broken run
+        ({"layout": "vectorized", "table": "token_table"}, {1}),
+    ],
+    ids=str,
+)
+def test_arranging_moves_16_bytes_at_a_time_where_it_can_and_spills_nothing(changes, loads, tmp_path):
+    kernel = arranger_build(**changes)
+    assert set(accesses(kernel, "st")) == {16}
+    assert set(accesses(kernel, "ld")) == {4} | loads  # indices and data
+    assert kernel.asm["ptx"].count("bar.sync") <= 8  # addresses that pass through shared memory take over 20
+    (cubin := tmp_path / "arrange.cubin").write_bytes(kernel.asm["cubin"])
+    cuobjdump = triton_support.triton.knobs.nvidia.cuobjdump.path
+    assert " STACK:0 " in subprocess.check_output([cuobjdump, "-res-usage", cubin], text=True)
+
+
+def test_arranging_builds_once():
+    sizes = (1, 1), (16, 32), (3, 41)
+    assert len({arranger_build(requests, rows).hash for requests, rows in sizes}) == 1
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -80,7 +80,7 @@ def _gather(
         row, head = first + line // HEADS, line % HEADS
     else:
         row, head = first + tl.arange(0, TILE), part + tl.zeros([TILE], tl.int32)
-    slot = _slot(index, row)
+    slot = slot_of(index, row)
 
     # All loads come before any store, so that they are in flight together.
     k_bits = _load_lines(k, k_steps, slot, head, K, SOURCE)
@@ -119,7 +119,7 @@ def _rows_in_use(starts, starts_step, requests, rows, wanted):
 
 
 @triton.jit
-def _slot(index, row):
+def slot_of(index, row):
     """The slot that each row comes from, or -1 if that is none of the pool's or the row is not in use."""
     slots, slots_step, stop, pool = index
     slot = tl.load(slots + row * slots_step, (row >= 0) & (row < stop), -1)
@@ -153,7 +153,7 @@ def _leads(index, row, slot, X: tl.constexpr):
     A vector holds X tokens, and requests start at any row. So each lead fetches its whole vector, for all the
     rows that it serves, those of the next tile too. Inside a request, a group of X rows has one lead.
     """
-    leads = (slot >= 0) & ((slot % X == 0) | (_slot(index, row - 1) != slot - 1))
+    leads = (slot >= 0) & ((slot % X == 0) | (slot_of(index, row - 1) != slot - 1))
     return leads.reshape(row.shape[0] // X, X)
 
 
@@ -165,7 +165,7 @@ def _load_vectors(cache, steps, index, first, head, leads, SIDE: tl.constexpr):
     lane = tl.arange(0, X)[None, :]
     place = tl.min(tl.where(leads, lane, X), 1)[:, None]
     lead = tl.where(place < X, first + tl.arange(0, GROUPS)[:, None] * X + place, -1)
-    lead_slot = _slot(index, lead)
+    lead_slot = slot_of(index, lead)
     found = lead_slot >= 0
     slot = tl.where(found, lead_slot, 0) // X * X + lane
 
@@ -173,7 +173,7 @@ def _load_vectors(cache, steps, index, first, head, leads, SIDE: tl.constexpr):
     source = cache + offsets(cache, steps, slot[:, None, :], head, channel, SIDE)
     bits = tl.load(source, found[:, :, None] & (channel < SIDE.size))
     row = lead + slot - lead_slot
-    wanted = found & (_slot(index, row) == slot)
+    wanted = found & (slot_of(index, row) == slot)
     lines = bits.permute(0, 2, 1).reshape(GROUPS * X, SIDE.padded)
     return lines, row.reshape(GROUPS * X), wanted.reshape(GROUPS * X), leads & (lane > place)
 

@@ -105,12 +105,7 @@ def _find_slots(
     """Write the slot of each gathered row, or -1. An entry is good if it is below `limit`."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     used = (row < rows) & (row < tl.load(starts + requests))
-    request = tl.zeros([BLOCK], tl.int32)  # becomes the last one that starts at or before the row
-    for halving in range(halvings):
-        later = request + (1 << halvings - 1 - halving)
-        exists = used & (later < requests)
-        request = tl.where(exists & (tl.load(starts + later, exists, 0) <= row), later, request)
-
+    request = request_at(starts, requests, halvings, row, used, 1, 0)
     base = tl.load(bases + request, used, -1)
     key = row - tl.load(starts + request, used, 0)
     if entries is None:
@@ -119,6 +114,18 @@ def _find_slots(
         entry = tl.load(entries + base + key // KEYS_AN_ENTRY * entries_step, base >= 0, -1)
     good = (base >= 0) & (entry >= 0) & (entry < limit)
     tl.store(slots + row, tl.where(good, entry * KEYS_AN_ENTRY + key % KEYS_AN_ENTRY, -1), row < rows)
+
+
+@triton.jit
+def request_at(starts, requests, halvings, place, wanted, UNIT: tl.constexpr, GAP: tl.constexpr):
+    """The last request to begin at or before each place, where b begins at `starts[b] // UNIT + b * GAP`."""
+    request = tl.zeros(place.shape, tl.int32)
+    for halving in range(halvings):
+        later = request + (1 << halvings - 1 - halving)
+        exists = wanted & (later < requests)
+        begins = tl.load(starts + later, exists, 0) // UNIT + later * GAP
+        request = tl.where(exists & (begins <= place), later, request)
+    return request
 
 
 _launch_lay_out, _launch_find_slots = Launcher(_lay_out), Launcher(_find_slots)
