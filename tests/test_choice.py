@@ -11,6 +11,7 @@ from pagefill import Batch, PagefillError, backends
 from pagefill.api import call as calls
 from pagefill.api import choice, launch, place
 from pagefill.api.checks import describe_call
+from pagefill.api.gathered import Sharing
 from pagefill.backends.cpu.planner import CpuPlanner
 from pagefill.kernels import on_cpu
 
@@ -122,7 +123,15 @@ def test_remembered_checks_are_bounded(monkeypatch):
     assert 0 < len(calls._calls) <= 4
 
 
-MANY = choice.LEAST_ROWS_A_KEY
+MANY, VERY_MANY = choice.LEAST_ROWS_A_KEY, choice.LEAST_ROWS_TO_ARRANGE
+
+
+def preference(changes, keywords, tokens, bound, arranged=False, device="cuda"):
+    call = build(SMALL.but(**changes), "cpu")  # two requests, and a group of two
+    table = call.batch()._table._replace(max_kv_tokens=bound)
+    given = calls.Keywords(**{**pagefill.attention.__kwdefaults__, **keywords})
+    problem, _ = describe_call(call.q, call.k_cache, call.v_cache, table, given)
+    return choice.prefers_gather(problem._replace(device=torch.device(device)), table, tokens, arranged)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +141,11 @@ MANY = choice.LEAST_ROWS_A_KEY
         ({"cache_dtype": E4M3}, {}, MANY, MANY, True),
         ({"form": "token_table"}, {}, MANY, MANY, True),
         ({"form": "token_table", "run": 16}, {}, MANY, MANY, False),
+        ({"form": "token_table", "run": 16, "layout": "slots"}, {}, MANY, MANY, False),
+        ({"form": "token_table", "run": 16, "page_size": 4}, {}, MANY, MANY, True),
+        ({"form": "token_table", "run": 12}, {}, MANY, MANY, True),
         ({}, {}, MANY, MANY, False),
-        ({"dtype": E4M3}, {}, MANY, MANY, False),
+        ({"dtype": E4M3}, {}, VERY_MANY, VERY_MANY, False),
         ({"form": "varlen", "layout": "slots"}, {}, MANY, MANY, False),
         ({"page_size": 1}, {}, MANY - 1, MANY, False),
         ({"page_size": 1}, {}, MANY, None, False),
@@ -145,14 +157,51 @@ MANY = choice.LEAST_ROWS_A_KEY
     ids=str,
 )
 def test_the_rule_of_auto(changes, keywords, tokens, bound, gathers):
-    call = build(SMALL.but(**changes), "cpu")  # two requests, and a group of two
-    table = call.batch()._table._replace(max_kv_tokens=bound)
-    given = calls.Keywords(**{**pagefill.attention.__kwdefaults__, **keywords})
-    problem, _ = describe_call(call.q, call.k_cache, call.v_cache, table, given)
-    assert (
-        choice.prefers_gather(problem._replace(device=torch.device("cuda", 0)), table, tokens)[0] == gathers
-    )
-    assert not choice.prefers_gather(problem, table, tokens)[0]
+    assert preference(changes, keywords, tokens, bound)[0] == gathers
+    assert not preference(changes, keywords, tokens, bound, device="cpu")[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "keywords", "tokens", "bound", "gathers", "reason"),
+    [
+        ({}, {}, VERY_MANY, VERY_MANY, True, "V needs arranging"),
+        ({"form": "varlen", "layout": "slots"}, {}, VERY_MANY, VERY_MANY, True, "V needs arranging"),
+        ({"page_size": 1}, {}, MANY, MANY, True, "runs of 1"),
+        ({}, {}, VERY_MANY - 1, VERY_MANY, False, "too few query rows"),
+        ({}, {}, VERY_MANY, None, False, "needs max_kv_tokens"),
+        ({}, {}, VERY_MANY, VERY_MANY * choice.MOST_KEYS_A_TOKEN + 1, False, "too large"),
+        ({}, {"window": (9, 0)}, VERY_MANY, VERY_MANY, False, "no query sees"),
+        ({}, {"invariant": True}, VERY_MANY, VERY_MANY, False, "invariant"),
+    ],
+    ids=str,
+)
+def test_the_rule_of_auto_where_v_is_arranged(changes, keywords, tokens, bound, gathers, reason):
+    found, why = preference({"dtype": E4M3, **changes}, keywords, tokens, bound, arranged=True)
+    assert found == gathers and reason in why
+
+
+TOKEN_PAGES = SMALL.but(dtype=E4M3, form="page_list_full", page_size=1)
+
+
+def test_only_hopper_arranges_v_and_so_reuses_no_page_list(backend):
+    route = build(TOKEN_PAGES, backend.device).explain(backend, "gather").gather_route
+    assert route == ("helper" if backend.name == "hopper" else "reuse")
+
+
+def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch):
+    monkeypatch.setattr(backends.load("cpu"), "arranges_values", lambda _: True)
+    call = build(TOKEN_PAGES, "cpu")
+    batch, given = call.batch(), calls.Keywords(**pagefill.attention.__kwdefaults__)
+    problem, _ = describe_call(call.q, call.k_cache, call.v_cache, batch._table, given)
+    found = []
+    with counting(CpuPlanner, "plan") as plan, counting(backends.load("cpu"), "kernel_for") as kernel_for:
+        for latent in (False, True):
+            setting = choice.Setting(problem, "cpu", "gather", Sharing(latent=latent))
+            chosen = choice.choose(setting, batch._table, len(call.q))
+            launch.kept_plan(batch, setting, chosen, len(call.q), place.HOST)
+            found.append((kernel_for.call_args.args[0].arranged, chosen.route.name))
+    assert found == [(True, "helper"), (False, "reuse")]
+    assert plan.call_count == 2
 
 
 def test_auto_gathers_what_the_backend_cannot_read_in_place(monkeypatch):

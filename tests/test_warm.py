@@ -80,6 +80,16 @@ def test_hopper_builds_need_no_gpu(empty_caches, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
+    ("backend", "layout", "arranged"),
+    [("hopper", "vectorized", {True}), ("hopper", "linear", {True, False}), ("triton", "linear", {False})],
+)
+def test_fp8_is_warmed_with_v_arranged_and_as_a_view_of_k(backend, layout, arranged):
+    pytest.importorskip("cuda.bindings")
+    source = Layer(4, 1, 64, dtype="float8_e4m3fn", layout=layout).problem(GPU)
+    assert {each.arranged for each in warm._gathered_problems(source, backends.load(backend))} == arranged
+
+
+@pytest.mark.parametrize(
     "layer",
     [
         Layer(2, 1, 16, layout="vectorized", rule="mask", sink_logits=True, k_scale="token"),

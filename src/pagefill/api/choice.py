@@ -4,7 +4,14 @@ import functools
 from typing import NamedTuple
 
 from pagefill import backends
-from pagefill.api.gathered import Sharing, gathered_problem, is_widened, scratch_bytes, scratch_rows
+from pagefill.api.gathered import (
+    Sharing,
+    gathered_problem,
+    is_arranged,
+    is_widened,
+    scratch_bytes,
+    scratch_rows,
+)
 from pagefill.api.indices import Route, key_bound, route_for
 from pagefill.backends.base import Kernel
 from pagefill.errors import PagefillError
@@ -14,6 +21,8 @@ from pagefill.table import Table
 # When path="auto" gathers.
 LEAST_ROWS_A_KEY = 2048
 """Packed query rows that read each key, on average. With fewer, one more pass over the keys is not repaid."""
+LEAST_ROWS_TO_ARRANGE = 8192
+"""The same, where all that a copy saves is the kernel's own arranging of V."""
 LEAST_FAST_RUN = 8
 """Adjacent tokens that the direct path needs to load at full speed."""
 MOST_KEYS_A_TOKEN = 128
@@ -27,6 +36,8 @@ class Setting:
     def __init__(self, problem: Problem, backend: str, path: str, sharing: Sharing) -> None:
         self.problem, self.path, self.sharing = problem, path, sharing
         self.backend, self.why_backend = backends.choose(backend, problem.device)
+        self.arranged = is_arranged(problem, sharing, backends.load(self.backend))
+        """Whether the gather path arranges V."""
         self._gathered: dict[int, Kernel] = {}
 
     @functools.cached_property
@@ -36,7 +47,7 @@ class Setting:
     def gathered(self, capacity: int) -> Kernel:
         rows = scratch_rows(capacity)  # which takes a few hundred values in all
         if rows not in self._gathered:
-            problem = gathered_problem(self.problem, self.sharing, rows)
+            problem = gathered_problem(self.problem, self.sharing, rows, self.arranged)
             self._gathered[rows] = backends.load(self.backend).kernel_for(problem, self.problem)
         return self._gathered[rows]
 
@@ -59,7 +70,7 @@ def choose(setting: Setting, table: Table, tokens: int) -> Choice:
     """A forced path runs or is refused. `auto` takes its second choice if the backend refuses its first."""
     if setting.path != "auto":
         return _on_path(setting, table, setting.path == "gather", f"path={setting.path!r} was asked for")
-    gathers, why = prefers_gather(setting.problem, table, tokens)
+    gathers, why = prefers_gather(setting.problem, table, tokens, setting.arranged)
     try:
         return _on_path(setting, table, gathers, why)
     except PagefillError as first:
@@ -69,30 +80,34 @@ def choose(setting: Setting, table: Table, tokens: int) -> Choice:
             raise first from None
 
 
-def prefers_gather(problem: Problem, table: Table, tokens: int) -> tuple[bool, str]:
+def prefers_gather(problem: Problem, table: Table, tokens: int, arranged: bool) -> tuple[bool, str]:
     """The rule of path="auto", and its reason."""
     if problem.device.type == "cpu":
         return False, "the CPU gains nothing from a copy"
-    run = problem.run if problem.form == "token_table" else problem.cache.page_size
-    short_runs = run < LEAST_FAST_RUN and problem.form != "varlen"
-    if not short_runs and not is_widened(problem):
+    if 0 < problem.adjacent_keys < LEAST_FAST_RUN:
+        least_rows, cost = LEAST_ROWS_A_KEY, f"the cache lies in runs of {problem.adjacent_keys}"
+    elif is_widened(problem):
+        least_rows, cost = LEAST_ROWS_A_KEY, "the cache needs widening"
+    elif arranged:
+        least_rows, cost = LEAST_ROWS_TO_ARRANGE, "V needs arranging for FP8 products"
+    else:
         return False, "the cache loads at full speed as it lies"
     if problem.invariant:
         return False, "with invariant=True the path does not follow the batch"
     if problem.masking.windowed or problem.rule == "key_ranges":
         return False, "a gather would copy keys that no query sees"
-    if tokens * problem.group < LEAST_ROWS_A_KEY * table.requests:
+    if tokens * problem.group < least_rows * table.requests:
         return False, "too few query rows read each key to repay a copy"
     if (capacity := key_bound(table, problem.cache)) is None:
         return False, "a gather needs max_kv_tokens"
     if capacity > MOST_KEYS_A_TOKEN * tokens or scratch_bytes(problem, capacity) > MOST_SCRATCH_BYTES:
         return False, f"a copy of up to {capacity} keys is too large"
-    cost = f"lies in runs of {run}" if short_runs else "needs widening"
-    return True, f"many query rows read each key, and the cache {cost}"
+    return True, f"many query rows read each key, and {cost}"
 
 
 def _on_path(setting: Setting, table: Table, gathers: bool, why: str) -> Choice:
     if not gathers:
         return Choice(why, setting.direct, None)
-    route = route_for(table, setting.problem.cache, setting.problem.device)
+    # A caller's own starts may fall, which would give two requests the same group of an arranged V.
+    route = route_for(table, setting.problem.cache, setting.problem.device, may_reuse=not setting.arranged)
     return Choice(why, setting.gathered(route.capacity), route)

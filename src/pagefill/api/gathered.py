@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from pagefill.api.indices import Indices, Route, kernels_for
+from pagefill.backends.base import Backend
 from pagefill.cache import FP8, VECTOR_BYTES, Cache, Strides
 from pagefill.problem import Problem
 from pagefill.scales import Scale, ScaleKind
@@ -23,6 +24,11 @@ def is_widened(problem: Problem) -> bool:
     return problem.cache.dtype in FP8 and problem.q_dtype.itemsize == 2
 
 
+def is_arranged(problem: Problem, sharing: Sharing, backend: Backend) -> bool:
+    """Whether V's copy is laid out as kernels/arrange.py describes."""
+    return backend.arranges_values(problem) and not sharing.latent
+
+
 def gathered_dtype(problem: Problem) -> torch.dtype:
     return problem.q_dtype if is_widened(problem) else problem.cache.dtype
 
@@ -38,14 +44,16 @@ def scratch_bytes(problem: Problem, capacity: int) -> int:
     return capacity * cache.heads * (cache.head_size + cache.value_size) * gathered_dtype(problem).itemsize
 
 
-def gathered_problem(problem: Problem, sharing: Sharing, rows: int) -> Problem:
+def gathered_problem(problem: Problem, sharing: Sharing, rows: int, arranged: bool) -> Problem:
     dtype, heads = gathered_dtype(problem), problem.cache.heads
     size, value_size = problem.cache.head_size, problem.cache.value_size
     v_line = size if sharing.latent else value_size
     k_strides, v_strides = (Strides(heads * line, 0, line) for line in (size, v_line))
+    if arranged:  # a page of V is a group of keys
+        v_strides = Strides(heads * value_size * VECTOR_BYTES, 0, value_size * VECTOR_BYTES)
     cache = Cache("slots", dtype, rows, 1, heads, size, value_size, k_strides, v_strides)
     bits = sharing.q_alignment | (size | v_line) * dtype.itemsize
-    return problem._replace(cache=cache, alignment=bits & -bits, form="varlen", run=1)
+    return problem._replace(cache=cache, alignment=bits & -bits, form="varlen", run=1, arranged=arranged)
 
 
 def gathered_table(table: Table, indices: Indices) -> Table:
@@ -61,21 +69,28 @@ class Gatherer:
     a server keeps the batch of a captured graph; and two threads could overwrite each other's.
     """
 
-    def __init__(self, problem: Problem, sharing: Sharing, route: Route, indices: Indices) -> None:
+    def __init__(
+        self, problem: Problem, sharing: Sharing, arranged: bool, route: Route, indices: Indices
+    ) -> None:
         self.route, self.indices = route, indices
-        self._problem, self._latent = problem, sharing.latent
+        self._problem, self._v_by_row = problem, not (sharing.latent or arranged)
         self._rows, self._dtype = scratch_rows(indices.slots.shape[0]), gathered_dtype(problem)
         kernels = kernels_for(problem.device)
-        self._copy = kernels.row_copier(problem.cache, not sharing.latent, *indices, self._dtype)
+        self._copy = kernels.row_copier(problem.cache, self._v_by_row, *indices, self._dtype)
+        self._groups = -(-self._rows // VECTOR_BYTES) + indices.starts.shape[0] - 1
+        self._arrange = kernels.value_arranger(problem, *indices, self._groups) if arranged else None
 
     def __call__(
         self, k: torch.Tensor, v: torch.Tensor, k_scale: Scale, v_scale: Scale
     ) -> tuple[torch.Tensor, torch.Tensor, Scale, Scale]:
         """One layer's K and V, and any scales that go by page or token, by gathered row."""
-        problem, rows, own_v = self._problem, self._rows, None if self._latent else v
+        problem, rows, own_v = self._problem, self._rows, v if self._v_by_row else None
         cache = problem.cache
         k_out, v_out = empty_rows(cache, k, own_v, rows, self._dtype)
         self._copy(k, own_v, k_out, v_out)
+        if self._arrange is not None:
+            v_out = v.new_empty(self._groups, cache.heads, cache.value_size, VECTOR_BYTES)
+            self._arrange(v, v_out)
         if type(k_scale) is not float:
             k_scale = _gathered_scale(k_scale, problem.k_scale, cache, self.indices, rows)
         if type(v_scale) is not float:

@@ -65,14 +65,16 @@ def no_bound(reader: str) -> PagefillError:
     )
 
 
-def route_for(table: Table, cache: Cache, device: torch.device, mark_bad: bool = False) -> Route:
+def route_for(
+    table: Table, cache: Cache, device: torch.device, mark_bad: bool = False, may_reuse: bool = True
+) -> Route:
     """How to come by the indices. Only contents that are on the host are looked at."""
     capacity = key_bound(table, cache)
     if capacity is None:
         if device.type != "cpu":
             raise no_bound("a gather on a GPU")
         capacity = int(on_cpu.key_spans(table, cache)[1].sum())
-    elif _is_reusable(table, cache, capacity):
+    elif may_reuse and _is_reusable(table, cache, capacity):
         assert table.entries is not None
         return checked_route(Route("reuse", table.entries.shape[0]), table)
     return checked_route(Route("helper", capacity, mark_bad), table)

@@ -104,7 +104,8 @@ def attend(
 
 
 def plan_key(choice: Choice, tokens: int, place: Place) -> Hashable:
-    return choice.kernel.planner, tokens, choice.path, place
+    """A plan holds its route's starts, and the layers of one batch may take different routes."""
+    return choice.kernel.planner, tokens, choice.route, place
 
 
 def kept_plan(
@@ -127,7 +128,7 @@ def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launc
     scratch = kept(batch, ("scratch", kernel.scratch_key, place, get_ident()), kernel.scratch)
     if choice.route is None or indices is None:
         return Launch(kernel, table, plan, scratch, None)
-    gatherer = Gatherer(setting.problem, setting.sharing, choice.route, indices)
+    gatherer = Gatherer(setting.problem, setting.sharing, setting.arranged, choice.route, indices)
     return Launch(kernel, gathered_table(table, indices), plan, scratch, gatherer)
 
 

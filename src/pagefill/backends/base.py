@@ -59,6 +59,12 @@ class Backend(Protocol):
         a `[capacity, H, D]` cache.
         """
 
+    def arranges_values(self, problem: Problem) -> bool:
+        """Whether its kernel would rather have this call's V as kernels/arrange.py lays it out.
+
+        The gather path then does so, unless V is a view of K, and says so in `Problem.arranged`.
+        """
+
 
 def option_words(build: Any, positive: bool) -> list[str]:
     """The options in use, as a readable build key names them. GPU builds have these fields in common."""

@@ -16,8 +16,9 @@ from rich.progress import track
 
 from pagefill import backends, env
 from pagefill.api.checks import require_storable
-from pagefill.api.gathered import Sharing, gathered_problem
+from pagefill.api.gathered import Sharing, gathered_problem, is_arranged
 from pagefill.api.layer import Layer
+from pagefill.backends.base import Backend
 from pagefill.cache import FP8, VECTOR_BYTES, WIDE, dtype_name
 from pagefill.cli import common
 from pagefill.cli.model_config import read_layers
@@ -126,12 +127,27 @@ def _jobs(layer: Layer, backend: str, chip: str, paths: list[str]) -> Iterator[J
     require_storable("--dtype", source.q_dtype, source.cache)
     if source.alignment < source.cache.dtype.itemsize or source.out_alignment < source.out_dtype.itemsize:
         raise refusal("--alignment or --out-alignment", "less than an element", "a whole number of elements")
-    problems = [source] * ("direct" in paths)
-    if "gather" in paths:  # the copy is aligned afresh, and q may be better aligned than the cache was
-        q_alignments = sorted({source.alignment, VECTOR_BYTES})
-        problems += [gathered_problem(source, Sharing(size), 1024) for size in q_alignments]
+    package, problems = _load(backend), [source] * ("direct" in paths)
+    if "gather" in paths:
+        problems += _gathered_problems(source, package)
     for problem in problems:
         yield _hopper_job(problem, source) if backend == "hopper" else _triton_job(problem, source, chip)
+
+
+def _load(backend: str) -> Backend:
+    try:
+        return backends.load(backend)
+    except ImportError as error:
+        raise PagefillError(f"--backend {backend} cannot be imported ({error})") from error
+
+
+def _gathered_problems(source: Problem, backend: Backend) -> Iterator[Problem]:
+    """The flags do not say whether q is better aligned than the cache, nor whether V is a view of K."""
+    may_be_latent = source.cache.layout != "vectorized" and source.cache.value_size <= source.cache.head_size
+    for alignment in sorted({source.alignment, VECTOR_BYTES}):
+        for latent in sorted({False, may_be_latent}):
+            sharing = Sharing(alignment, latent)
+            yield gathered_problem(source, sharing, 1024, is_arranged(source, sharing, backend))
 
 
 def _hopper_job(problem: Problem, source: Problem) -> Job:
@@ -146,10 +162,7 @@ def _hopper_job(problem: Problem, source: Problem) -> Job:
 
 
 def _triton_job(problem: Problem, source: Problem, chip: str) -> Job:
-    try:
-        from pagefill.backends import triton
-    except ImportError as error:
-        raise PagefillError(f"--backend triton needs Triton ({error})") from error
+    from pagefill.backends import triton
 
     triton.require_supported(problem)
     kernel = triton.launch.TritonKernel(problem, source, triton.chips.named(chip), 1)

@@ -6,7 +6,7 @@ from pagefill.backends.cpu.kernel import CpuKernel
 from pagefill.backends.cpu.planner import CpuPlanner
 from pagefill.problem import Problem
 
-__all__ = ["kernel_for", "unavailable"]
+__all__ = ["arranges_values", "kernel_for", "unavailable"]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -15,3 +15,7 @@ def unavailable(device: torch.device) -> str | None:
 
 def kernel_for(problem: Problem, source: Problem) -> CpuKernel:
     return CpuKernel(problem, CpuPlanner(source.cache.pages, source.cache.page_size, source.masking))
+
+
+def arranges_values(problem: Problem) -> bool:
+    return False

@@ -25,6 +25,10 @@ def kernel_for(problem: Problem, source: Problem) -> TritonKernel:
     return TritonKernel(problem, source, *chips.of_device(problem.device))
 
 
+def arranges_values(problem: Problem) -> bool:
+    return False
+
+
 def require_supported(problem: Problem) -> None:
     cache = problem.cache
     sizes = ("k_cache", cache.head_size, _MAX_HEAD_SIZE), ("v_cache", cache.value_size, _MAX_VALUE_SIZE)
