@@ -15,7 +15,7 @@ import pagefill
 from api_support import assert_same, by_slot, everywhere, running
 from case_bounds import faults
 from case_tables import bounds_of
-from cases import Case, build
+from cases import E4M3, Case, build
 from pagefill import PagefillError
 from pagefill.cache import describe_cache
 from pagefill.contents import check_table
@@ -26,6 +26,7 @@ SEEDS = range(10)
 # Damage may point a request at sound memory that is not its own, so the filler is a number.
 BASE = Case([(20, 70), (0, 30), (2, 1500), (5, 40), (3, 0)], padding=2, poison=0.5, holder="int64")
 SLOTS = BASE.but(layout="slots")
+FP8 = BASE.but(dtype=E4M3, spare_entries=0)
 CASES = {
     "block_table": BASE,
     "vectorized": BASE.but(layout="vectorized", holder="int32", spare_entries=0),
@@ -35,6 +36,10 @@ CASES = {
     "token_list": SLOTS.but(form="page_list_full", holder="int32"),
     "token_runs": SLOTS.but(form="token_table", run=16, rule="key_ranges"),
     "varlen": SLOTS.but(form="varlen"),
+    "fp8_token_list": FP8.but(layout="slots", form="page_list_full"),
+    "fp8_vectorized": FP8.but(layout="vectorized"),
+    "fp8_token_runs": FP8.but(layout="vectorized", form="token_table", run=16, window=(700, 0)),
+    "fp8_cache": BASE.but(cache_dtype=E4M3, spare_entries=0),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 
