@@ -195,7 +195,9 @@ def _check_tile(record, steps, seen, width, rule):
 def makespan(scheduler, plan):
     """When the last worker finishes, merging included, and the mean load if nothing were cut."""
     listed = records(plan)
-    costs = [record.steps + COST.ITEM for record in listed for _ in range(scheduler.heads)]
+    leading, heads = plan[Header.BY_HEAD], scheduler.heads
+    items = listed[:leading] * heads + [record for record in listed[leading:] for _ in range(heads)]
+    costs = [record.steps + COST.ITEM for record in items]
     main_items = len(costs) - plan[Header.SIDE_RECORDS] * scheduler.heads
     queues = deque(costs[:main_items]), deque(costs[main_items:])
     free = sorted((0, int(worker < plan[Header.SIDE_WORKERS])) for worker in range(scheduler.workers))

@@ -73,6 +73,19 @@ def test_work_of_one_kind_has_no_side_queue(name):
     assert plan[Header.SIDE_RECORDS] == plan[Header.SIDE_WORKERS] == 0
 
 
+@pytest.mark.parametrize("name", ["fresh", "chunk", "token-pages", "many-short"])
+def test_prefills_go_head_by_head(name):
+    plan, _, _ = planned(*BALANCED[name])
+    assert plan[Header.BY_HEAD] == plan[Header.RECORDS]
+
+
+def test_decodes_and_records_that_are_cut_do_not_go_head_by_head():
+    assert planned(*BALANCED["verify"])[0][Header.BY_HEAD] == 0
+    plan, finish, mean = planned([(1100, 100_000)], 32, 8)
+    assert 0 < plan[Header.BY_HEAD] <= min(n for n, record in enumerate(records(plan)) if record.part >= 0)
+    assert finish <= 1.04 * mean
+
+
 def test_pieces_fit_gaps_that_are_nearly_equal():
     _, finish, mean = planned(*BALANCED["long-128k"], rows=192)
     assert finish <= 1.03 * mean

@@ -25,6 +25,8 @@ class Header(IntEnum):
     # and every worker turns to the other queue when its own is empty.
     SIDE_RECORDS = 5
     SIDE_WORKERS = 6
+    # Kernels do best to take the items of this many first records head by head; see schedule/sharing.py.
+    BY_HEAD = 7
 
 
 class Record(IntEnum):

@@ -133,6 +133,6 @@ def make_plan(
         _blocks(layout.tiles, _RECORDS, workers),
         *(plan, drafts, *torch.sort(steps, stable=True, descending=True)),
         *(layout.tiles, layout.parts, layout.merges_at, layout.sights_at, layout.bits_at),
-        *(heads, workers, max(16, 1 << (workers - 1).bit_length()), _RECORDS),
+        *(heads, group, tile_rows, workers, max(16, 1 << (workers - 1).bit_length()), _RECORDS),
     )
     return plan

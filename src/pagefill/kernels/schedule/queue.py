@@ -7,6 +7,7 @@ import triton.language as tl
 
 from pagefill.kernels.schedule.balance import COST, count_long, cut_late_records, mean_load, tally
 from pagefill.kernels.schedule.language import kernel
+from pagefill.kernels.schedule.sharing import count_by_head
 from pagefill.kernels.schedule.side import survey_side
 from pagefill.kernels.schedule.words import HEADER, MERGE, RECORD
 
@@ -23,6 +24,8 @@ def write_queue(
     sights_at: tl.int32,
     bits_at: tl.int32,
     heads: tl.int32,
+    group: tl.int32,
+    tile_rows: tl.int32,
     workers: tl.int32,
     WORKERS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -53,6 +56,10 @@ def write_queue(
         tl.store(plan + HEADER.BITS_AT, bits_at)
         tl.store(plan + HEADER.SIDE_RECORDS, side)
         tl.store(plan + HEADER.SIDE_WORKERS, side_workers)
+        longest = drafts + tl.load(order) * RECORD.WORDS
+        request_tiles = tl.load(longest + RECORD.Q_LEN, main > 0, other=0) * group // tile_rows
+        uncut = tl.min(tl.where(cut, late, main), 0)
+        tl.store(plan + HEADER.BY_HEAD, count_by_head(steps, main, uncut, request_tiles, mean, heads))
         source = drafts + tl.load(order + late, cut, other=0) * RECORD.WORDS
         target = plan + merges_at + merge * MERGE.WORDS
         tl.store(target + MERGE.Q_START, tl.load(source + RECORD.Q_START, cut), cut)
