@@ -12,7 +12,7 @@ from case_layouts import LAYOUTS
 from case_tables import FORMS
 from cases import E4M3, Case, build
 from pagefill.api.checks import Keywords, describe_call
-from pagefill.api.gathered import Gatherer, Sharing, gathered_problem
+from pagefill.api.gathered import Gatherer, gathered_problem
 from pagefill.api.indices import Indices, Route, kernels_for
 from pagefill.cache import as_bits
 from pagefill.kernels import on_cpu
@@ -170,9 +170,9 @@ def test_a_gatherer_gives_k_by_row_and_v_as_its_problem_says(where):
     slots, starts = on_cpu.gather_indices(table, problem.cache, 137, False)
     with running(where) as device:
         problem, indices = problem._replace(device=device), Indices(slots.to(device), starts.to(device))
-        gatherer = Gatherer(problem, Sharing(), True, Route("helper", 137), indices)
+        gatherer = Gatherer(problem, True, Route("helper", 137), indices)
         k, v, _, _ = gatherer(call.k_cache.to(device), call.v_cache.to(device), 1.0, 1.0)
-    gathered = gathered_problem(problem, Sharing(), len(k), True)
+    gathered = gathered_problem(problem, 16, len(k), True)
     assert gathered.arranged and gathered.cache.v_strides == (v.stride(0), 0, v.stride(1))
     assert (v.dtype, v.shape[1:], v.is_contiguous()) == (E4M3, (2, 40, 16), True)
     assert_same(k[:137], by_slot(call.k_cache, call.v_cache)[0][slots.long()])

@@ -11,7 +11,6 @@ from pagefill import Batch, PagefillError, backends
 from pagefill.api import call as calls
 from pagefill.api import choice, launch, place
 from pagefill.api.checks import describe_call
-from pagefill.api.gathered import Sharing
 from pagefill.backends.cpu.planner import CpuPlanner
 from pagefill.kernels import on_cpu
 
@@ -189,14 +188,14 @@ def test_only_hopper_arranges_v_and_so_reuses_no_page_list(backend):
 
 
 def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch):
-    monkeypatch.setattr(backends.load("cpu"), "arranges_values", lambda _: True)
+    monkeypatch.setattr(backends.load("cpu"), "arranges_values", lambda problem: not problem.latent)
     call = build(TOKEN_PAGES, "cpu")
     batch, given = call.batch(), calls.Keywords(**pagefill.attention.__kwdefaults__)
     problem, _ = describe_call(call.q, call.k_cache, call.v_cache, batch._table, given)
     found = []
     with counting(CpuPlanner, "plan") as plan, counting(backends.load("cpu"), "kernel_for") as kernel_for:
         for latent in (False, True):
-            setting = choice.Setting(problem, "cpu", "gather", Sharing(latent=latent))
+            setting = choice.Setting(problem._replace(latent=latent), "cpu", "gather", 16)
             chosen = choice.choose(setting, batch._table, len(call.q))
             launch.kept_plan(batch, setting, chosen, len(call.q), place.HOST)
             found.append((kernel_for.call_args.args[0].arranged, chosen.route.name))

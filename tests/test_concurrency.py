@@ -60,6 +60,23 @@ def test_threads_share_batches(backend, path, own_streams):
         assert (torch.stack(outs) == out).all()
 
 
+def test_a_call_sees_all_that_the_one_before_wrote(backend):
+    """A Hopper kernel starts before the one before it has ended."""
+    engine = splitting_engine(backend, "direct")
+    batch, (layers, rounds) = engine.batch(), (40, 3) if backend.device.type == "cuda" else (2, 1)
+
+    def chain(between):
+        outs = [engine.q]
+        for _ in range(layers):
+            outs.append(pagefill.attention(outs[-1], engine.k, engine.v, batch, scale=4.0, **engine.how))
+            between()
+        return torch.stack(outs)
+
+    wanted = chain(lambda: synchronize(backend.device))
+    for _ in range(rounds):
+        assert torch.equal(chain(lambda: None), wanted)
+
+
 def test_threads_never_share_scratch(monkeypatch):
     """The triton backend's partial results wait there between two launches."""
     engine, used = Engine(CPU, "direct"), []

@@ -10,6 +10,12 @@ from api_support import assert_same, everywhere, running
 from cases import E4M3, Case, build, check, check_call, draw
 
 PATHS = ("direct", "gather")
+# The Hopper kernel finds a row's peak in another way for each.
+each_head = pytest.mark.parametrize(
+    "heads",
+    [{}, {"head_size": 128}, {"layout": "latent", "head_size": 576, "value_size": 512}],
+    ids=["64", "128", "latent"],
+)
 
 
 @pytest.fixture
@@ -91,9 +97,10 @@ def test_nothing_past_a_table_of_exactly_the_pages_used_is_read(backend, path, f
     check_call(call, backend, path)
 
 
-@pytest.mark.parametrize("q_len", [2, 300])
-def test_one_late_key_that_scores_1000_above_the_rest(backend, path, q_len):
-    case, late = Case([(q_len, 6000)]), 5600
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize(("q_len", "late"), [(2, 5600), (300, 5600), (2, 5887)])
+def test_one_late_key_that_scores_1000_above_the_rest(backend, path, q_len, late, head_size):
+    case = Case([(q_len, 6000)], head_size=head_size)
     data = draw(case, backend.device)
     data.q[..., 0], data.k[..., 0] = 32, 0
     data.k[late, :, 0] = 256
@@ -101,17 +108,19 @@ def test_one_late_key_that_scores_1000_above_the_rest(backend, path, q_len):
     assert torch.equal(out, data.v[late].bfloat16().repeat_interleave(2, 0).expand_as(out))
 
 
+@each_head
 @pytest.mark.parametrize("step", [0.02, -0.02, 0.5])
-def test_scores_that_climb_or_fall_all_the_way(backend, path, step):
-    case = Case([(140, 2000)])
+def test_scores_that_climb_or_fall_all_the_way(backend, path, step, heads):
+    case = Case([(140, 2000)], **heads)
     data = draw(case, backend.device)
     data.q[..., 0] = 8
     data.k[..., 0] = step * torch.arange(2000, device=backend.device)[:, None]
     check(case, backend, path, data)
 
 
-def test_scores_that_are_all_far_below_zero(backend, path):
-    case = Case()
+@each_head
+def test_scores_that_are_all_far_below_zero(backend, path, heads):
+    case = Case(**heads)
     data = draw(case, backend.device)
     data.q[..., 0], data.k[..., 0] = 512, -1024
     check(case, backend, path, data)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from cases import BF16, FP16, Case, build, check, draw
+from cases import BF16, E4M3, FP16, Case, build, check, draw
 
 REQUESTS = [(75, 400), (1, 140), (6, 6)]
 
@@ -25,6 +25,29 @@ def test_head_sizes(backend, path, head_size):
 )
 def test_values_of_another_size(backend, path, layout, head_size, value_size):
     check(Case(REQUESTS, layout=layout, head_size=head_size, value_size=value_size), backend, path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": FP16, "page_size": 1, "sink_logits": True, "window": (100, 0), "sink_tokens": 3},
+        {"cache_dtype": E4M3, "k_scale": "token", "v_scale": "token", "page_size": 64},
+        {"rule": "tree_mask", "alibi": "head", "softcap": 20.0},
+        {"head_size": 320, "value_size": 264, "invariant": True},
+    ],
+    ids=["window", "fp8_cache", "tree_mask", "odd_sizes"],
+)
+def test_a_latent_cache_with_options(backend, path, changes):
+    check(Case(REQUESTS, layout="latent", head_size=576, value_size=512).but(**changes), backend, path)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+@pytest.mark.parametrize(("q_heads", "window"), [(8, None), (32, None), (32, (200, 0))])
+def test_many_prompts_that_end_anywhere_in_a_tile(backend, q_heads, window):
+    """More items than a GPU has blocks, so that each runs on from one into the next."""
+    requests = [(40 + 13 * n, 40 + 13 * n + n % 3 * 64) for n in range(24)] + [(1030, 1030)]
+    case = Case(requests, q_heads=q_heads, kv_heads=8, head_size=128, window=window)
+    check(case, backend, "direct")
 
 
 @pytest.mark.parametrize(

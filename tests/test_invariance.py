@@ -15,6 +15,7 @@ CASES = {
         q_heads=6, window=(300, 0), sink_tokens=4, softcap=20.0, alibi="head", sink_logits=True
     ),
     "fp8": WHOLE.but(dtype=E4M3, head_size=128, k_scale="number", v_scale="number"),
+    "wide": WHOLE.but(head_size=576, value_size=512),
     "fp8_cache": WHOLE.but(cache_dtype=E4M3, k_scale="token", v_scale="token"),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -76,6 +77,13 @@ def test_among_neighbours(backend, path, case):
 )
 def test_any_page_size_layout_or_table(backend, path, name, changes):
     assert_same_bits(CASES[name].but(**changes), backend, path, [(0, 200), (450, LENGTH)], CASES[name])
+
+
+def test_a_latent_cache_or_a_copy_of_its_values(backend, path):
+    call = build(CASES["wide"].but(layout="latent"), backend.device)
+    wanted = call.run(backend, path)
+    call.v_cache = call.v_cache.clone()
+    assert all(map(torch.equal, call.run(backend, path), wanted))
 
 
 def test_a_long_prefix_alone_and_in_a_full_batch(backend, path):

@@ -45,6 +45,12 @@ class Cache(NamedTuple):
     def slots(self) -> int:
         return self.pages * self.page_size
 
+    @property
+    def may_be_latent(self) -> bool:
+        """Whether V is the leading channels of K if the two start at one address."""
+        same_rows = self.layout != "vectorized" and self.k_strides == self.v_strides
+        return same_rows and self.value_size <= self.head_size
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -35,6 +35,8 @@ class Problem(NamedTuple):
     positive: bool
     """Whether the product of `scale` and those of `q_scale` and `k_scale` that are numbers exceeds 2^-100."""
     invariant: bool
+    latent: bool = False
+    """Whether V is the leading channels of K, so that one copy serves both."""
     arranged: bool = False
     """Whether the gather path has arranged V for FP8 products, as kernels/arrange.py describes."""
 

@@ -7,7 +7,6 @@ import torch
 from pagefill.api import memory
 from pagefill.api.checks import Keywords, Numbers, describe_call
 from pagefill.api.choice import Setting, setting_for
-from pagefill.api.gathered import Sharing
 from pagefill.table import Table
 
 MOST_CALLS = 4096
@@ -53,12 +52,9 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, give
         memory.require_writable("out", out, {})
         out_alignment = memory.alignment(out)
         out_extents = out.stride(0) * out.itemsize, memory.extent(out, 1)
-    problem = problem._replace(alignment=memory.alignment(q, k, v), out_alignment=out_alignment)
-    latent = (
-        k.data_ptr() == v.data_ptr()
-        and cache.layout != "vectorized"
-        and cache.k_strides == cache.v_strides
-        and cache.value_size <= cache.head_size
+    latent = k.data_ptr() == v.data_ptr() and cache.may_be_latent
+    problem = problem._replace(
+        alignment=memory.alignment(q, k, v), out_alignment=out_alignment, latent=latent
     )
     extents = (
         q.stride(0) * q.itemsize,
@@ -67,8 +63,7 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, give
         memory.extent(k),
         memory.extent(v),
     )
-    sharing = Sharing(memory.alignment(q), latent)
-    return Call(setting_for(problem, given.backend, given.path, sharing), numbers, extents)
+    return Call(setting_for(problem, given.backend, given.path, memory.alignment(q)), numbers, extents)
 
 
 def _signature(

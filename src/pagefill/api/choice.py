@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from pagefill import backends
 from pagefill.api.gathered import (
-    Sharing,
     gathered_problem,
-    is_arranged,
     is_widened,
     scratch_bytes,
     scratch_rows,
@@ -33,10 +31,10 @@ MOST_SCRATCH_BYTES = 2**30
 class Setting:
     """What like layers have in common, over all batches. Equal ones are one object, and so hash quickly."""
 
-    def __init__(self, problem: Problem, backend: str, path: str, sharing: Sharing) -> None:
-        self.problem, self.path, self.sharing = problem, path, sharing
+    def __init__(self, problem: Problem, backend: str, path: str, q_alignment: int) -> None:
+        self.problem, self.path, self._q_alignment = problem, path, q_alignment
         self.backend, self.why_backend = backends.choose(backend, problem.device)
-        self.arranged = is_arranged(problem, sharing, backends.load(self.backend))
+        self.arranged = backends.load(self.backend).arranges_values(problem)
         """Whether the gather path arranges V."""
         self._gathered: dict[int, Kernel] = {}
 
@@ -47,7 +45,7 @@ class Setting:
     def gathered(self, capacity: int) -> Kernel:
         rows = scratch_rows(capacity)  # which takes a few hundred values in all
         if rows not in self._gathered:
-            problem = gathered_problem(self.problem, self.sharing, rows, self.arranged)
+            problem = gathered_problem(self.problem, self._q_alignment, rows, self.arranged)
             self._gathered[rows] = backends.load(self.backend).kernel_for(problem, self.problem)
         return self._gathered[rows]
 

@@ -1,32 +1,16 @@
 """The gather path: a call restated over a contiguous copy of its keys."""
 
-from typing import NamedTuple
-
 import torch
 
 from pagefill.api.indices import Indices, Route, kernels_for
-from pagefill.backends.base import Backend
 from pagefill.cache import FP8, VECTOR_BYTES, Cache, Strides
 from pagefill.problem import Problem
 from pagefill.scales import Scale, ScaleKind
 from pagefill.table import Table
 
 
-class Sharing(NamedTuple):
-    """What the gather path needs to know of a call's addresses. The defaults are the usual case."""
-
-    q_alignment: int = VECTOR_BYTES
-    latent: bool = False
-    """Whether V is the leading channels of K, so that one copy serves both."""
-
-
 def is_widened(problem: Problem) -> bool:
     return problem.cache.dtype in FP8 and problem.q_dtype.itemsize == 2
-
-
-def is_arranged(problem: Problem, sharing: Sharing, backend: Backend) -> bool:
-    """Whether V's copy is laid out as kernels/arrange.py describes."""
-    return backend.arranges_values(problem) and not sharing.latent
 
 
 def gathered_dtype(problem: Problem) -> torch.dtype:
@@ -44,15 +28,15 @@ def scratch_bytes(problem: Problem, capacity: int) -> int:
     return capacity * cache.heads * (cache.head_size + cache.value_size) * gathered_dtype(problem).itemsize
 
 
-def gathered_problem(problem: Problem, sharing: Sharing, rows: int, arranged: bool) -> Problem:
+def gathered_problem(problem: Problem, q_alignment: int, rows: int, arranged: bool) -> Problem:
     dtype, heads = gathered_dtype(problem), problem.cache.heads
     size, value_size = problem.cache.head_size, problem.cache.value_size
-    v_line = size if sharing.latent else value_size
+    v_line = size if problem.latent else value_size
     k_strides, v_strides = (Strides(heads * line, 0, line) for line in (size, v_line))
     if arranged:  # a page of V is a group of keys
         v_strides = Strides(heads * value_size * VECTOR_BYTES, 0, value_size * VECTOR_BYTES)
     cache = Cache("slots", dtype, rows, 1, heads, size, value_size, k_strides, v_strides)
-    bits = sharing.q_alignment | (size | v_line) * dtype.itemsize
+    bits = q_alignment | (size | v_line) * dtype.itemsize
     return problem._replace(cache=cache, alignment=bits & -bits, form="varlen", run=1, arranged=arranged)
 
 
@@ -69,11 +53,9 @@ class Gatherer:
     a server keeps the batch of a captured graph; and two threads could overwrite each other's.
     """
 
-    def __init__(
-        self, problem: Problem, sharing: Sharing, arranged: bool, route: Route, indices: Indices
-    ) -> None:
+    def __init__(self, problem: Problem, arranged: bool, route: Route, indices: Indices) -> None:
         self.route, self.indices = route, indices
-        self._problem, self._v_by_row = problem, not (sharing.latent or arranged)
+        self._problem, self._v_by_row = problem, not (problem.latent or arranged)
         self._rows, self._dtype = scratch_rows(indices.slots.shape[0]), gathered_dtype(problem)
         kernels = kernels_for(problem.device)
         self._copy = kernels.row_copier(problem.cache, self._v_by_row, *indices, self._dtype)

@@ -12,7 +12,6 @@ import torch
 
 from pagefill.api.checks import check_batch
 from pagefill.api.choice import Setting, choose, setting_for
-from pagefill.api.gathered import Sharing
 from pagefill.api.indices import Indices, indices_key, key_bound
 from pagefill.api.launch import kept_plan, plan_key
 from pagefill.api.place import current_place, made_current
@@ -39,8 +38,9 @@ def traced_setting(problem: Problem, backend: str, path: str) -> Setting:
         v_strides=Strides(*map(_example, cache.v_strides)),
     )
     problem = problem._replace(cache=cache, q_heads=int(problem.q_heads), run=int(problem.run))
-    problem = problem._replace(alignment=VECTOR_BYTES, out_alignment=VECTOR_BYTES)
-    return setting_for(problem, backend, path, Sharing())
+    latent = cache.may_be_latent and cache.value_size < cache.head_size  # few other caches have such strides
+    problem = problem._replace(alignment=VECTOR_BYTES, out_alignment=VECTOR_BYTES, latent=latent)
+    return setting_for(problem, backend, path, VECTOR_BYTES)
 
 
 def _example(size: Any) -> int:

@@ -16,7 +16,7 @@ from rich.progress import track
 
 from pagefill import backends, env
 from pagefill.api.checks import require_storable
-from pagefill.api.gathered import Sharing, gathered_problem, is_arranged
+from pagefill.api.gathered import gathered_problem
 from pagefill.api.layer import Layer
 from pagefill.backends.base import Backend
 from pagefill.cache import FP8, VECTOR_BYTES, WIDE, dtype_name
@@ -127,11 +127,8 @@ def _jobs(layer: Layer, backend: str, chip: str, paths: list[str]) -> Iterator[J
     require_storable("--dtype", source.q_dtype, source.cache)
     if source.alignment < source.cache.dtype.itemsize or source.out_alignment < source.out_dtype.itemsize:
         raise refusal("--alignment or --out-alignment", "less than an element", "a whole number of elements")
-    package, problems = _load(backend), [source] * ("direct" in paths)
-    if "gather" in paths:
-        problems += _gathered_problems(source, package)
-    for problem in problems:
-        yield _hopper_job(problem, source) if backend == "hopper" else _triton_job(problem, source, chip)
+    for problem, call in _problems(source, _load(backend), paths):
+        yield _hopper_job(problem, call) if backend == "hopper" else _triton_job(problem, call, chip)
 
 
 def _load(backend: str) -> Backend:
@@ -141,13 +138,14 @@ def _load(backend: str) -> Backend:
         raise PagefillError(f"--backend {backend} cannot be imported ({error})") from error
 
 
-def _gathered_problems(source: Problem, backend: Backend) -> Iterator[Problem]:
-    """The flags do not say whether q is better aligned than the cache, nor whether V is a view of K."""
-    may_be_latent = source.cache.layout != "vectorized" and source.cache.value_size <= source.cache.head_size
-    for alignment in sorted({source.alignment, VECTOR_BYTES}):
-        for latent in sorted({False, may_be_latent}):
-            sharing = Sharing(alignment, latent)
-            yield gathered_problem(source, sharing, 1024, is_arranged(source, sharing, backend))
+def _problems(layer: Problem, backend: Backend, paths: list[str]) -> Iterator[tuple[Problem, Problem]]:
+    """What `kernel_for` may be asked. No flag says whether V is a view of K, or q is better aligned."""
+    view = layer.cache._replace(v_strides=layer.cache.k_strides)
+    for source in [layer, *[layer._replace(cache=view, latent=True)] * view.may_be_latent]:
+        if "direct" in paths:
+            yield source, source
+        for alignment in sorted({source.alignment, VECTOR_BYTES}) if "gather" in paths else ():
+            yield gathered_problem(source, alignment, 1024, backend.arranges_values(source)), source
 
 
 def _hopper_job(problem: Problem, source: Problem) -> Job:

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-# CUlaunchConfig: the grid, the block, shared bytes, the stream, and no attributes.
-_CONFIG = struct.Struct("3I 3I I P 16x")
+# CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their count.
+_CONFIG = struct.Struct("3I 3I I P P I 4x")
+# A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, set.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+_ATTRIBUTES = ctypes.addressof(_EARLY_START), 1
 
 
 class MapShape(NamedTuple):
@@ -37,9 +40,12 @@ class Function:
         self._handle = ctypes.c_void_p(int(handle))
 
     def launch(self, blocks: int, threads: int, *fields: object) -> None:
-        """The function's device must be PyTorch's current one."""
+        """The function's device must be PyTorch's current one.
+
+        The kernel may start while the one before it runs, and must itself wait before it touches memory.
+        """
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, self._shared_bytes, stream)
+        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, self._shared_bytes, stream, *_ATTRIBUTES)
         parameters = ctypes.byref(ctypes.c_char_p(self._pack(*fields)))
         if self._launch(config, self._handle, parameters, None):
             _bind_context(self._device)

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from pagefill.backends.hopper.launch import HopperKernel
+from pagefill.backends.hopper.tiling import shares_rows
 from pagefill.cache import dtype_name
 from pagefill.errors import PagefillError, refusal
 from pagefill.jit import nvrtc
@@ -35,7 +36,7 @@ def kernel_for(problem: Problem, source: Problem) -> HopperKernel:
 
 
 def arranges_values(problem: Problem) -> bool:
-    return problem.q_dtype.itemsize == 1 and max(problem.cache.head_size, problem.cache.value_size) <= 256
+    return problem.q_dtype.itemsize == 1 and not problem.latent and not shares_rows(problem)
 
 
 def require_supported(problem: Problem) -> None:

@@ -37,6 +37,7 @@ class Build(NamedTuple):
     """Keys a bulk copy; 0 for none."""
     adjacent_keys: bool
     """Whether each 16 bytes of a vectorized V can be copied at once."""
+    arranged: bool
     alignment: int
 
     rule: Rule
@@ -59,6 +60,8 @@ class Build(NamedTuple):
             f"hopper page_size={self.page_size} layout={'vectorized' if self.vectorized else 'linear'}",
             f"table={self.form} q/kv/out={types} head={self.head_size}/{self.value_size} group={self.group}",
             *option_words(self, self.positive),
+            *["arranged"] * self.arranged,
+            *["latent"] * self.tiling.latent,
             f"tile={self.tiling.tile_rows}x{self.tiling.tile_keys}",
             f"copies={self.box}_keys" if self.box else f"copies={self.alignment}_bytes",
         ]
@@ -66,7 +69,12 @@ class Build(NamedTuple):
 
     def program(self) -> Program:
         tiling = self.tiling
-        widths = [tiling.tile_keys, tiling.product_width, tiling.product_width + 8 * tiling.folds]
+        widths = [
+            tiling.tile_keys,
+            tiling.tile_keys // 2,
+            tiling.product_width,
+            tiling.product_width + 8 * tiling.folds,
+        ]
         constants = self._asdict() | tiling._asdict()
         del constants["tiling"]
         lines = [f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()]
@@ -79,8 +87,9 @@ class Build(NamedTuple):
 
 def choose_build(problem: Problem, source: Problem) -> tuple[Build, Boxes | None]:
     """The build that runs `problem`, and its bulk copies. `source` is as for `kernel_for`."""
-    # A row's bits depend on the width of the key tiles, which must then not depend on the path.
-    tiling = choose_tiling(problem, choose_tiling(source).tile_keys if problem.invariant else None)
+    # A row's bits depend on the width of the key tiles, which must then depend on neither path nor addresses.
+    keys = choose_tiling(source._replace(latent=False)).tile_keys if problem.invariant else None
+    tiling = choose_tiling(problem, keys)
     boxes = choose_boxes(problem, tiling)
     return _describe_build(problem, tiling, boxes), boxes
 
@@ -101,6 +110,7 @@ def _describe_build(problem: Problem, tiling: Tiling, boxes: Boxes | None) -> Bu
         page_size=cache.page_size,
         box=boxes.keys if boxes else 0,
         adjacent_keys=vectorized and chunks_are_whole and problem.alignment >= VECTOR_BYTES,
+        arranged=problem.arranged,
         alignment=problem.alignment,
         rule=problem.rule,
         causal=problem.masking.causal,

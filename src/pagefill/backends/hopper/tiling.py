@@ -28,6 +28,10 @@ class Tiling(NamedTuple):
     q_in_registers: bool
     folds: bool
     """Whether the loop is folded.cuh's rather than overlapped.cuh's."""
+    relays: bool
+    """Whether it is relayed.cuh's."""
+    latent: bool
+    """Whether V is read from K's tile."""
     product_width: int
     """The columns of P V that one instruction makes."""
     lazy: bool
@@ -40,14 +44,21 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def shares_rows(problem: Problem) -> bool:
+    """Whether two consumers take the same rows, and half of the columns each."""
+    return max(problem.cache.head_size, problem.cache.value_size) > 256
+
+
 def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     """The widest key tile that fits, or the one given. Layout and page size have no say in its width."""
     cache, q_bytes = problem.cache, problem.q_dtype.itemsize
-    shares_rows = max(cache.head_size, cache.value_size) > 256
-    rows = 64 if shares_rows else 128
-    width = round_up(cache.value_size, 128 if shares_rows else 64)
-    own_width = width // 2 if shares_rows else width
+    halved = shares_rows(problem)
+    rows = 64 if halved else 128
+    width = round_up(cache.value_size, 128 if halved else 64)
+    own_width = width // 2 if halved else width
     folds = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.v_scale == "token")
+    relays = halved and not folds
+    latent = relays and problem.latent
     widens = cache.dtype.itemsize < q_bytes
     plain = not (_notes(problem) or problem.alibi or problem.rule in ("mask", "tree_mask"))
     budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
@@ -57,21 +68,20 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         """For O, the scores and the weights. The folded loop's weights replace its scores."""
         return own_width // 2 + keys // 2 + (0 if folds else keys * q_bytes // 8)
 
+    def most_stages(keys: int) -> int:
+        return _stages(problem, rows, keys, 0 if latent else width, relays)
+
     def fits(keys: int) -> bool:
-        return (
-            keys * q_bytes % 32 == 0
-            and registers(keys) <= budget
-            and _stages(problem, rows, keys, width) >= 2
-        )
+        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and most_stages(keys) >= 2
 
     keys = tile_keys or next(filter(fits, (128, 96, 80, 64, 48, 32, 16)))
     # Where products are this short beside the softmax, two consumers leave the tensor cores idle.
     three = plain and not widens and cache.head_size * q_bytes <= 128 and registers(keys) <= _THIRD_REGISTERS
-    three = three and not shares_rows and problem.rule == "none"
+    three = three and not halved and problem.rule == "none"
     rows = 192 if three else rows
-    stages = min(_stages(problem, rows, keys, width), 4)
+    stages = min(most_stages(keys), 4)
     with_q = registers(keys) + round_up(cache.head_size * q_bytes, 32) // 8
-    holds_q = with_q + 32 * folds <= budget and not three and not widens
+    holds_q = with_q + 32 * folds <= budget and not (three or widens or relays)
     needed = (with_q if holds_q else registers(keys)) + 32 * folds  # a folded product overlaps the weights
     roomy = not plain if widens else needed <= _ROOMY_REGISTERS
     if folds:  # the product takes the scores' registers
@@ -85,8 +95,11 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         stages=stages,
         q_in_registers=holds_q,
         folds=folds,
+        relays=relays,
+        latent=latent,
         product_width=product_width,
-        lazy=not (folds or _notes(problem) or problem.alibi) and stages > 2,  # ALiBi always outgrows its peak
+        # ALiBi always outgrows its peak.
+        lazy=not (folds or relays or _notes(problem) or problem.alibi) and stages > 2,
         producer_registers=32 if three else 56 if roomy else 40,
         warpgroups=3 + (three or widens),
     )
@@ -98,7 +111,7 @@ def _notes(problem: Problem) -> int:
     return (problem.k_scale == "token") + (problem.v_scale == "token") + positions
 
 
-def _stages(problem: Problem, rows: int, keys: int, width: int) -> int:
+def _stages(problem: Problem, rows: int, keys: int, width: int, relays: bool) -> int:
     """How many stages of K and V fit beside the rest of shared.cuh."""
     head_size = problem.cache.head_size
     q_bytes, kv_bytes = problem.q_dtype.itemsize, problem.cache.dtype.itemsize
@@ -108,8 +121,9 @@ def _stages(problem: Problem, rows: int, keys: int, width: int) -> int:
 
     doubled = _notes(problem) * keys * 4
     doubled += tile(keys, head_size) if kv_bytes < q_bytes else 0
-    doubled += tile(keys, width) if kv_bytes == 1 else 0
+    doubled += tile(keys, width) if kv_bytes == 1 and not problem.arranged else 0
     free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * doubled
+    free -= relays * 128 * (keys + 8)
     values = tile(keys, width * q_bytes)
     if q_bytes == 1:  # by channel, with ones after each consumer's
         values = round_up(keys * (width + (16 if rows == 64 else 8)), 1024)

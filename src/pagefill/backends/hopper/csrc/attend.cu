@@ -4,10 +4,11 @@
 #include "merge.cuh"
 #include "overlapped.cuh"
 #include "producer.cuh"
+#include "relayed.cuh"
 
 // Returns the number of items that the block has done.
 DEVICE int consume(const Args& a, Seat seat) {
-  Choose<FOLDS, Folded, Overlapped> consumer(a, seat);
+  Choose<FOLDS, Folded, Choose<RELAYS, Relayed, Overlapped>> consumer(a, seat);
   Walk walk = consumer.receive();
   while (!walk.done()) {
     if (consumer.has_rows()) consumer.attend(walk);
@@ -24,6 +25,7 @@ DEVICE void leave(Counters& counters) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Args a) {
   if (BOX && threadIdx.x == 32) prefetch_map(a.k_map), prefetch_map(a.v_map);
   init_shared();
+  await_last_kernel(), admit_next_kernel();
   const int role = uniform(threadIdx.x / 128);
   if (role == 0) {
     shrink_registers<PRODUCER_REGISTERS>();

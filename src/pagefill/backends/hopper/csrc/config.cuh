@@ -24,6 +24,12 @@ constexpr int WIDENER_REGISTERS = WIDENS ? 96 - PRODUCER_REGISTERS : 0;
 constexpr int ALL_REGISTERS = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS;  // of one thread from each warpgroup
 constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - PRODUCER_REGISTERS - WIDENER_REGISTERS) / CONSUMERS;
 
+constexpr bool VALUES_TRAIL = !FOLDS && !RELAYS;  // a V is used with the next K, as in overlapped.cuh
+
+// An item's first tile needs a maximum, and its last needs that and a mask. Starting with the last makes them one.
+// A model's first key often scores far above the rest, though, and would outgrow fp16 weights' peak every time.
+constexpr bool LAST_FIRST = LAZY && Q_IN_REGISTERS && Q_TYPE == BFLOAT16 && !INVARIANT;
+
 constexpr bool KEYED_K = K_SCALE == TOKEN, KEYED_V = V_SCALE == TOKEN;
 constexpr bool KEYED_POSITIONS = ALIBI && RULE == TREE_MASK;
 constexpr bool HAS_NOTES = KEYED_K || KEYED_V || KEYED_POSITIONS;

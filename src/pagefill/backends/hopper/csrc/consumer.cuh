@@ -17,7 +17,7 @@ struct Consumer {
   u32 n = ~0u;  // the block's items before this one
 
   DEVICE Consumer(const Args& args, Seat own) : a(args), seat(own) {
-    if (seat.index == CONSUMERS - 1) pass_turn(true);
+    if (!RELAYS && seat.index == CONSUMERS - 1) pass_turn(true);
   }
 
   DEVICE const Item& item() const { return item_slot(n); }
@@ -29,11 +29,16 @@ struct Consumer {
     return Walk(item());
   }
   DEVICE bool has_rows() const { return SHARES_ROWS || uniform(item().real_rows()) > int(seat.first_row()); }
-  DEVICE void open() { scores.open(a, item(), seat), softmax = {}; }
+  DEVICE void open() {
+    scores.open(a, item(), seat), softmax = {};
+    // Rows past the request's end get weights of 0, which cost the tensor cores least power.
+    UNROLL for (int r = 0; r < 2; r++)
+      if (!FOLDS && int(seat.row(r)) >= item().real_rows()) softmax.peak[r] = -NO_PEAK;
+  }
 
-  // Consumers take turns to start their products, so that one multiplies while another exponentiates. Once out of
-  // step they stay so, and the loops that cannot spare the time take a turn only for the tile that opens an item.
-  static DEVICE bool has_turn(bool opens) { return opens || !(LAZY || FOLDS); }
+  // Consumers take turns, so that one multiplies while another exponentiates. Once out of step they stay so, and
+  // the lazy loop, which cannot spare the time, takes a turn only for the tile that opens an item.
+  static DEVICE bool has_turn(bool opens) { return opens || !LAZY; }
   DEVICE void take_turn(bool opens) const {
     if (has_turn(opens)) meet(TURN + seat.index, 256);
   }
@@ -47,14 +52,16 @@ struct Consumer {
     if (!CONVERTED && (BOX == 0 || !whole)) fence_for_tensor_cores();
   }
 
-  DEVICE void score(ScoreFragment& s, const Walk& walk, bool solid) const {
+  template <int N>
+  DEVICE void score(float (&s)[N], const Walk& walk, bool solid) const {
     if constexpr (HAS_NOTES) notes.await_full();
     scores.shape(a, s, walk.first_key(), notes.tile());
     if (!solid) mask(a, s, item(), seat, walk.first_key());
   }
 
   DEVICE void release_keys(bool last) {
-    keys.release();
+    if constexpr (LATENT) keys.advance();  // it is released as V
+    else keys.release();
     if (!Q_IN_REGISTERS && last) queries.release();
   }
   DEVICE void release_notes() {
@@ -63,8 +70,8 @@ struct Consumer {
 
   // For an item that is too short to reach this warpgroup's rows: no arithmetic, but the rings and turns move on.
   DEVICE void sit_out(Walk& walk) {
-    ROLLED for (bool opens = true; !walk.done(); walk.step++, opens = false) {
-      take_turn(opens), pass_turn(opens);
+    ROLLED for (; !walk.done(); walk.step++) {
+      take_turn(walk.at_first()), pass_turn(walk.at_first());
       keys.await_full(), release_keys(walk.at_last());
       if constexpr (HAS_NOTES) notes.await_full(), notes.release();
       values.await_full(), values.release();

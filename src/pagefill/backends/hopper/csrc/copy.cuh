@@ -17,7 +17,8 @@ struct Share {
   static DEVICE bool i_have_one() { return lane() < SIZE && (4 * SIZE == ROWS || mine() < ROWS); }
   static DEVICE bool warp_has(int i) { return i < SIZE && (4 * SIZE == ROWS || uniform(first()) + i < ROWS); }
 };
-using KeyShare = Share<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED ? KEYS_A_CHUNK : 8>;
+using KeyShare =
+    Share<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED || ARRANGED ? KEYS_A_CHUNK : 8>;
 
 // Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row.
 template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16>
@@ -42,7 +43,7 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   }
 }
 
-// The vectorized layout's V, where a chunk holds one channel of several keys.
+// A vectorized or arranged V, where a chunk holds one channel of several keys.
 template <class Tile>
 DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   using Element = Choose<KV_BYTES == 1, u8, u16>;
@@ -50,7 +51,8 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   ROLLED for (int i = 0; KeyShare::warp_has(i); i += KEYS_A_CHUNK) {
     const u32 to = tile + Tile::at(0, (KeyShare::first() + i) / KEYS_A_CHUNK);
     const u32 seen = uniform(seen_keys) >> i & (1 << KEYS_A_CHUNK) - 1;
-    if (ADJACENT_KEYS && (seen & seen + 1) == 0) {  // a copy can leave out a chunk's last keys, but no others
+    // A copy can leave out a chunk's last bytes, but no others.
+    if (ARRANGED ? seen == 0 || seen == 0xffff : ADJACENT_KEYS && (seen & seen + 1) == 0) {
       const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
       UNROLL for (int first = 0; first < VALUE_SIZE; first += 32)
         if (const u32 channel = first + lane(); channel < VALUE_SIZE)
@@ -61,7 +63,7 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
 #pragma unroll 4
       for (int first = 0; first < VALUE_SIZE; first += 32 / KEYS_A_CHUNK) {
         const u32 channel = first + lane() / KEYS_A_CHUNK;
-        in_shared<Element>(to + channel * 16 + key * KV_BYTES) =
+        in_shared<Element>(to + channel * 16 + byte_of_key(key)) =
             offset < 0 ? 0 : __ldg(reinterpret_cast<const Element*>(data + offset + channel * 16));
       }
     }
@@ -78,5 +80,14 @@ DEVICE void copy_boxes(u32 tile, const TensorMap& map, int my_coordinate, u32 ba
     if (KeyShare::warp_has(i) && (KeyShare::SIZE % KEYS == 0 || (first + i) % KEYS == 0))
       copy_box(tile + (first + i) * (Tile::BYTES / TILE_KEYS), map, coordinate, barrier);
   }
-  arrive_expecting(barrier, Tile::BYTES / 4);
+}
+
+// The same for an arranged V, each of whose chunks of keys is one run of bytes.
+template <class Tile>
+DEVICE void copy_groups(u32 tile, const char* data, i64 my_offset, u32 barrier) {
+  const u32 first = uniform(KeyShare::first());
+  UNROLL for (int i = 0; i < KeyShare::SIZE; i += 16) {
+    const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
+    if (KeyShare::warp_has(i)) copy_run(tile + Tile::at(0, (first + i) / 16), from, 16 * VALUE_SIZE, barrier);
+  }
 }

@@ -8,12 +8,14 @@ struct Keys {
   using Stored = StoredKeyTile;
   using StoredRing = StoredKeyRing;
   using ReadyRing = KeyRing;
-  static constexpr bool CONVERTS = CONVERTS_KEYS;
+  static constexpr bool CONVERTS = CONVERTS_KEYS, HAS_BULK = BOX;
+  static constexpr int BULK_BYTES = Stored::BYTES;
 
-  static DEVICE const Pool& pool(const Args& a) { return a.k; }
-  static DEVICE const TensorMap& map(const Args& a) { return a.k_map; }
+  static DEVICE void copy_in_bulk(const Args& a, u32 tile, const Place& place, u32 barrier) {
+    copy_boxes<Stored>(tile, a.k_map, place.coordinate(a, a.k), barrier);
+  }
   static DEVICE void copy(const Args& a, u32 tile, const Place& place) {
-    const i64 offset = place.offset(a, a.k, place.row() * (VECTORIZED ? 16 : a.k.row));
+    const i64 offset = place.offset(a.k, place.page(a), place.row() * (VECTORIZED ? 16 : a.k.row));
     copy_rows<Stored, KeyShare, HEAD_SIZE * KV_BYTES, VECTORIZED ? PAGE_SIZE * 16 : 16>(tile, a.k.data, offset);
   }
   static DEVICE void convert(u32 from, u32 to) { widen<Stored, KeyTile>(from, to); }
@@ -23,22 +25,27 @@ struct Values {
   using Stored = StoredValueTile;
   using StoredRing = StoredValueRing;
   using ReadyRing = ValueRing;
-  static constexpr bool CONVERTS = CONVERTS_VALUES;
+  static constexpr bool CONVERTS = CONVERTS_VALUES, HAS_BULK = BOX || ARRANGED;
+  static constexpr int BULK_BYTES = ARRANGED ? TILE_KEYS * VALUE_SIZE : Stored::BYTES;
 
-  static DEVICE const Pool& pool(const Args& a) { return a.v; }
-  static DEVICE const TensorMap& map(const Args& a) { return a.v_map; }
+  static DEVICE i64 offset(const Args& a, const Place& place) {
+    if constexpr (ARRANGED) return place.offset(a.v, place.group, byte_of_key(place.key() % 16));
+    const u32 row = place.row();
+    const i64 in_chunks = row / KEYS_A_CHUNK * (VALUE_SIZE * 16ll) + byte_of_key(row % KEYS_A_CHUNK);
+    return place.offset(a.v, place.page(a), VECTORIZED ? in_chunks : row * a.v.row);
+  }
+  static DEVICE void copy_in_bulk(const Args& a, u32 tile, const Place& place, u32 barrier) {
+    if constexpr (ARRANGED) copy_groups<Stored>(tile, a.v.data, offset(a, place), barrier);
+    else copy_boxes<Stored>(tile, a.v_map, place.coordinate(a, a.v), barrier);
+  }
   static DEVICE void copy(const Args& a, u32 tile, const Place& place) {
-    if constexpr (VECTORIZED) {
-      const i64 in_page = place.row() / KEYS_A_CHUNK * (VALUE_SIZE * 16ll) + place.row() % KEYS_A_CHUNK * KV_BYTES;
-      copy_channels<Stored>(tile, a.v.data, place.offset(a, a.v, in_page));
-    } else {
-      copy_rows<Stored, KeyShare, VALUE_SIZE * KV_BYTES>(tile, a.v.data, place.offset(a, a.v, place.row() * a.v.row));
-    }
+    if constexpr (VECTORIZED || ARRANGED) copy_channels<Stored>(tile, a.v.data, offset(a, place));
+    else copy_rows<Stored, KeyShare, VALUE_SIZE * KV_BYTES>(tile, a.v.data, offset(a, place));
   }
   static DEVICE void convert(u32 from, u32 to) {
     if constexpr (WIDENS) widen<Stored, ValueTile>(from, to);
     else if constexpr (VECTORIZED) reorder_keys<Stored, ValueTile>(from, to);
-    else if constexpr (FP8_PRODUCTS) transpose_keys<Stored, ValueTile>(from, to);
+    else if constexpr (CONVERTS) transpose_keys<Stored, ValueTile>(from, to);
   }
 };
 
@@ -63,8 +70,9 @@ struct Feed {
 
   DEVICE void send(const Args& a, const Place& place) {
     ring.await_empty();
-    if (BOX && place.whole) {
-      copy_boxes<typename Side::Stored>(ring.tile(), Side::map(a), place.coordinate(a, Side::pool(a)), ring.full());
+    if (Side::HAS_BULK && place.whole) {
+      Side::copy_in_bulk(a, ring.tile(), place, ring.full());
+      arrive_expecting(ring.full(), Side::BULK_BYTES / 4);
     } else {
       Side::copy(a, ring.tile(), place);
       arrive_after_copies(ring.full());
@@ -81,7 +89,7 @@ DEVICE void widen_tiles() {
     keys.landed.await_full();
     const bool ended = uniform(tiles_sent()) == n;
     if (!ended) keys.convert_next();
-    if (FOLDS ? !ended : n > 0) values.convert_next();
+    if (!LATENT && (VALUES_TRAIL ? n > 0 : !ended)) values.convert_next();
     if (ended) return;
   }
 }

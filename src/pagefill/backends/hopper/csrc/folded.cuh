@@ -43,7 +43,7 @@ struct Folded : Consumer {
     start_scores(s, queries, keys.tile(), seat), await_products<0>(s);
     release_keys(last);
     score(s, walk, CRUISING || walk.solid());
-    weigh(s), release_notes();
+    take_turn(false), weigh(s), pin(p), pass_turn(false), release_notes();
     values.await_full(), order_copies<CONVERTS_VALUES>(whole);
     fold(last);
     walk.step++;
@@ -103,7 +103,7 @@ struct Folded : Consumer {
 
   // Attends to this item, and leaves `walk` at the next. Runs of solid tiles have a loop with fewer branches.
   DEVICE void attend(Walk& walk) {
-    open(), keys.await_full(), take_turn(true), pass_turn(true);
+    open(), keys.await_full();
     ROLLED do {
       ROLLED for (const int stop = walk.step + walk.solid_run(); walk.step < stop;) attend_tile<true>(walk);
       attend_tile<false>(walk);

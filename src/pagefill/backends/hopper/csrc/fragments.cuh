@@ -36,10 +36,10 @@ DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
-template <bool ABSOLUTE = false>
-DEVICE PerRow row_max(const ScoreFragment& s) {
+template <bool ABSOLUTE = false, int N>
+DEVICE PerRow row_max(const float (&s)[N]) {
   float chains[4];  // two a row, to halve the latency
-  UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
+  UNROLL for (int i = 0; i < N; i++) {
     const float x = ABSOLUTE ? fabsf(s[i]) : s[i];
     chains[i % 4] = i < 4 ? x : fmaxf(chains[i % 4], x);
   }
@@ -52,10 +52,10 @@ DEVICE PerRow row_max(const ScoreFragment& s) {
 }
 
 // This thread's share of each row's sum, over its first COUNT elements.
-template <int COUNT = TILE_KEYS / 2>
-DEVICE PerRow own_sum(const ScoreFragment& s) {
+template <int COUNT = TILE_KEYS / 2, int N>
+DEVICE PerRow own_sum(const float (&s)[N]) {
   PerRow sum;
-  UNROLL for (int i = 0; i < COUNT; i++) sum[row_of(i)] = column_of(i) == 0 ? s[i] : sum[row_of(i)] + s[i];
+  UNROLL for (int i = 0; i < min_of(COUNT, N); i++) sum[row_of(i)] = column_of(i) == 0 ? s[i] : sum[row_of(i)] + s[i];
   return sum;
 }
 
@@ -65,8 +65,9 @@ DEVICE void scale_rows(float (&d)[N], PerRow factor) {
 }
 
 // By factors in shared memory, one a key.
-DEVICE void scale_columns(ScoreFragment& s, u32 factors) {
-  UNROLL for (int i = 0; i < TILE_KEYS / 2; i += 4) {
+template <int N>
+DEVICE void scale_columns(float (&s)[N], u32 factors) {
+  UNROLL for (int i = 0; i < N; i += 4) {
     const float2 factor = in_shared<float2>(factors + (column_of(i) + my_column()) * 4);
     s[i] *= factor.x, s[i + 1] *= factor.y, s[i + 2] *= factor.x, s[i + 3] *= factor.y;
   }
@@ -75,13 +76,15 @@ DEVICE void scale_columns(ScoreFragment& s, u32 factors) {
 // Which score gives byte j of register i of FP8 weights. convert.cuh puts V's keys in the same order.
 constexpr int fp8_source(int i, int j) { return i / 2 * 8 + i % 2 * 2 + j / 2 * 4 + j % 2; }
 
-// Rounds weights to the left operand of the product with V.
-DEVICE void narrow(WeightFragment& p, const ScoreFragment& s) {
+// Rounds weights to the left operand of the product with V. Keys past those of `s` get 0.
+template <int N>
+DEVICE void narrow(WeightFragment& p, const float (&s)[N]) {
+  const u32 zero = N < TILE_KEYS / 2 ? fresh(0) : 0;  // ptxas would write a plain one while a product reads `p`
   UNROLL for (int i = 0; i < 4 * VALUE_DEPTH; i++) {
     if constexpr (FP8_PRODUCTS) {
       p[i] = pack_e4m3(s[fp8_source(i, 0)], s[fp8_source(i, 1)], s[fp8_source(i, 2)], s[fp8_source(i, 3)]);
     } else {
-      p[i] = pack<Q_TYPE>(s[2 * i], s[2 * i + 1]);
+      p[i] = 2 * i < N ? pack<Q_TYPE>(s[2 * i], s[2 * i + 1]) : zero;
     }
   }
 }

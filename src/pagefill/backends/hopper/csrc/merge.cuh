@@ -6,7 +6,7 @@
 
 // Four columns of one row.
 DEVICE void merge_columns(const Args& a, const Merge& merge, int head, int row_in_tile, int column) {
-  constexpr int BATCH = 12;  // parts whose loads are in flight together
+  constexpr int BATCH = CONSUMER_REGISTERS / 10;  // parts whose loads are in flight together, at 5 registers each
   const Row row(merge, head, row_in_tile);
   if (!row.real) return;
   float peak = NO_PEAK, total = 0, sum[4] = {};

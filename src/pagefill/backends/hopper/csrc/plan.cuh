@@ -17,7 +17,7 @@ struct alignas(16) Merge { int q_start, q_len, first_row, first_part, parts; };
 struct alignas(16) Sight { int position, start, stop, sink_start, sink_stop, word_start, word_stop, offset; };
 
 struct alignas(64) Plan {
-  int records, merges, merges_at, sights_at, bits_at, side_records, side_workers;
+  int records, merges, merges_at, sights_at, bits_at, side_records, side_workers, by_head;
 
   template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
   DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }
@@ -52,6 +52,7 @@ struct Row {
 // An item's walk over its key tiles. Its values are the same in every lane, and ptxas is told so.
 struct Walk {
   int step, stop, sink_steps, gap, solid_start, solid_stop, seen_start, kv_len;
+  int start, opening;  // the first value of `step`, and the item's step that it stands for
 
   DEVICE explicit Walk(const Item& item)
       : step(uniform(item.first_step)),
@@ -61,17 +62,26 @@ struct Walk {
         solid_start(WINDOWED || RULE != NONE ? uniform(item.solid_start) : 0),
         solid_stop(uniform(item.solid_stop)),
         seen_start(WINDOWED ? uniform(item.seen_start) : 0),
-        kv_len(uniform(item.kv_len)) {}
+        kv_len(uniform(item.kv_len)) {
+    // If two tiles at the end need a mask, some rows see nothing of the last, and would get no peak from it.
+    const bool last_first = LAST_FIRST && stop - 1 + gap == solid_stop;
+    opening = last_first ? stop - 1 : step;
+    step -= last_first, stop -= last_first, start = step;
+  }
 
   DEVICE bool done() const { return step >= stop; }
+  DEVICE bool at_first() const { return step == start; }
   DEVICE bool at_last() const { return step + 1 == stop; }
-  DEVICE int tile(int ahead = 0) const { return step + ahead + (WINDOWED && step + ahead < sink_steps ? 0 : gap); }
+  DEVICE int tile(int ahead = 0) const {
+    const int planned = LAST_FIRST && step + ahead == start ? opening : step + ahead;
+    return planned + (WINDOWED && planned < sink_steps ? 0 : gap);
+  }
   DEVICE int first_key(int ahead = 0) const { return tile(ahead) * TILE_KEYS; }
   // Every row sees every key of the tile, so it needs no mask.
   DEVICE bool solid() const { return solid_start <= tile() && tile() < solid_stop; }
-  // How many solid tiles come next, short of the last step.
+  // How many solid tiles come next. Only with LAST_FIRST may they include the last step.
   DEVICE int solid_run() const {
-    const int last = WINDOWED && step < sink_steps ? min(sink_steps, stop - 1) : stop - 1;
+    const int end = stop - !LAST_FIRST, last = WINDOWED && step < sink_steps ? min(sink_steps, end) : end;
     return solid() ? min(last - step, solid_stop - tile()) : 0;
   }
   // Every key of the tile is seen by some query, so it can be loaded as it lies. Without a rule, a key past those

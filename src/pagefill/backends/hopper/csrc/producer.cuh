@@ -24,11 +24,13 @@ DEVICE int redeem(const Args& a, int ticket) {
 DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
   Item& item = item_slot(n);
   if (uniform(warp()) == 0) {
-    const int index = redeem(a, ticket);
-    const u32 record = u32(index) / a.kv_heads;
+    const int index = redeem(a, ticket), leading = uniform(__ldg(&a.plan->by_head));
+    const bool by_head = u32(index) < leading * a.kv_heads;
+    const u32 count = by_head ? leading : a.kv_heads, outer = u32(index) / count, inner = index - outer * count;
+    const u32 record = by_head ? inner : outer, head = by_head ? outer : inner;
     const u32* words = reinterpret_cast<const u32*>(&a.plan->record(record));
-    const u32 word = min(lane(), u32(sizeof(Record) / 4)), head = index - record * a.kv_heads;  // it follows the record
-    const bool is_head = word == sizeof(Record) / 4;
+    const u32 word = min(lane(), u32(sizeof(Record) / 4));
+    const bool is_head = word == sizeof(Record) / 4;  // it follows the record
     reinterpret_cast<u32*>(&item)[word] = load_if(!is_head && index >= 0, words + word, is_head ? head : 0u);
   }
   meet(ALL_PRODUCERS, 128);
@@ -78,7 +80,8 @@ struct Note {
 // sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries that stay
 // in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
 DEVICE void produce(const Args& a) {
-  constexpr bool DRAWS_EARLY = !FP8_PRODUCTS;  // transposing V leaves no register to hold a ticket in
+  constexpr bool ARRANGES = FP8_PRODUCTS && CONVERTS_VALUES;
+  constexpr bool DRAWS_EARLY = !ARRANGES;  // transposing V leaves no register to hold a ticket in
   Feed<Keys> keys;
   Feed<Values> values;
   Converter<Values> converter;
@@ -95,23 +98,24 @@ DEVICE void produce(const Args& a) {
     const u32 head = uniform(item.head);
     u32 entry = entries.look_up(a, walk, 0);
     if constexpr (Q_IN_REGISTERS) send_queries(a, item, queries);
-    ROLLED for (bool opens = true; !walk.done(); walk.step++, opens = false) {
+    ROLLED for (; !walk.done(); walk.step++) {
       const Place place(a, item, walk, head, entry);
       const Note note(a, item, place);
       entry = entries.look_up(a, walk, 1);
       if (DRAWS_EARLY && walk.at_last()) ticket = draw_ticket(a);
 
       keys.send(a, place);
-      if (FOLDS || tiles > 0) values.send(a, FOLDS ? place : trailing);
-      if (FP8_PRODUCTS && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
+      if (VALUES_TRAIL ? tiles > 0 : !LATENT) values.send(a, VALUES_TRAIL ? trailing : place);
+      if (ARRANGES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
       trailing = place, tiles++;
       if constexpr (HAS_NOTES) note.send(notes);
-      if (!Q_IN_REGISTERS && opens) send_queries(a, item, queries);
+      if (!Q_IN_REGISTERS && walk.at_first()) send_queries(a, item, queries);
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
   }
-  if (!FOLDS && tiles > 0) values.send(a, trailing);
-  if (FP8_PRODUCTS && tiles > 0) converter.convert_next();
-  if constexpr (WIDENS) keys.ring.await_empty(), tiles_sent() = tiles, arrive_together(keys.ring.full());
+  if (VALUES_TRAIL && tiles > 0) values.send(a, trailing);
+  if (ARRANGES && tiles > 0) converter.convert_next();
+  // These wait for a K past the last.
+  if constexpr (WIDENS || LAST_FIRST) keys.ring.await_empty(), tiles_sent() = tiles, arrive_together(keys.ring.full());
   queries.await_empty(), arrive_together(queries.full());  // shows the consumers the item that has no steps
 }

@@ -27,8 +27,9 @@ struct Queries {
   }
 };
 
-// S = Q K^T
-DEVICE void start_scores(ScoreFragment& s, const Queries& q, u32 keys, Seat seat) {
+// S = Q K^T, for as many keys as S has.
+template <int N>
+DEVICE void start_scores(float (&s)[N], const Queries& q, u32 keys, Seat seat) {
   const u32 queries = opaque(q.ring.tile() + QueryTile::at(seat.first_row(), 0));
   keys = opaque(keys);
   begin_products();

@@ -59,6 +59,12 @@ DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %
 template <int COUNT>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// ---- Kernels that overlap; see `Function.launch` ----
+
+// Until this returns, the kernel before may be running, and global memory must be left alone.
+DEVICE void await_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
 // ---- Global to shared memory ----
 
 // A piece of 8 or 16 bytes; or, unless `real`, zeros.
@@ -83,6 +89,12 @@ DEVICE void copy_box(u32 to, const TensorMap& map, int offset, u32 barrier) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff;"
                " @p cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {0, 0, 0, 0, %2}], [%3];}" ::"r"(to), "l"(&map), "r"(offset), "r"(barrier) : "memory");
+}
+// The same for adjacent bytes.
+DEVICE void copy_run(u32 to, const char* from, int bytes, u32 barrier) {
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff;"
+               " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

@@ -54,7 +54,8 @@ struct Scores {
     return ROW_FACTORS ? PerRow{fabsf(signed_factor[0]), fabsf(signed_factor[1])} : signed_factor;
   }
 
-  DEVICE void shape(const Args& a, ScoreFragment& s, int first_key, u32 notes) const {
+  template <int N>
+  DEVICE void shape(const Args& a, float (&s)[N], int first_key, u32 notes) const {
     if constexpr (KEYED_K) scale_columns(s, notes + Notes::K_SCALES);
     if constexpr (CAPPED) {
       scale_rows(s, factor(a));
@@ -63,15 +64,16 @@ struct Scores {
     if constexpr (ALIBI) add_bias(s, CAPPED ? PerRow{a.cap_factor, a.cap_factor} : factor(a), first_key, notes);
     if (!CAPPED && !ALIBI && negative) {
       const PerRow signs = factor(a);
-      UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) s[i] = signs[row_of(i)] < 0 ? -s[i] : s[i];
+      UNROLL for (int i = 0; i < N; i++) s[i] = signs[row_of(i)] < 0 ? -s[i] : s[i];
     }
   }
 
   // s = s * pending - slope * |p - j|
-  DEVICE void add_bias(ScoreFragment& s, PerRow pending, int first_key, u32 notes) const {
+  template <int N>
+  DEVICE void add_bias(float (&s)[N], PerRow pending, int first_key, u32 notes) const {
     const int column = first_key + my_column();
     const PerRow ahead{float(positions[0] - column), float(positions[1] - column)};
-    UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
+    UNROLL for (int i = 0; i < N; i++) {
       const int r = row_of(i);
       const float distance = KEYED_POSITIONS
           ? float(positions[r] - in_shared<int>(notes + Notes::POSITIONS + (column_of(i) + my_column()) * 4))
@@ -82,12 +84,13 @@ struct Scores {
 };
 
 // Sets the scores of unseen keys to -inf. It selects, since they may be NaN.
-DEVICE void mask(const Args& a, ScoreFragment& s, const Item& item, Seat seat, int first_key) {
+template <int N>
+DEVICE void mask(const Args& a, float (&s)[N], const Item& item, Seat seat, int first_key) {
   UNROLL for (int r = 0; r < 2; r++) {
     const Sight sight = sight_of(a, item, Row(item, 0, seat.row(r)));
     const int left = sight.stop - first_key - int(my_column());
     u32 seen;
-    UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
+    UNROLL for (int i = 0; i < N; i++) {
       if (row_of(i) != r) continue;
       if constexpr (RULE == NONE && !WINDOWED) {
         s[i] = column_of(i) < left ? s[i] : minus_infinity();

@@ -58,12 +58,18 @@ struct Notes {
 struct Nothing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };
 template <class Tile> constexpr int stage_bytes = round_up(Tile::BYTES, 1024);  // a swizzle repeats every KiB
 
+// What one consumer hands the other in relayed.cuh: for each thread, its weights and a number for each row.
+constexpr int RELAY_BYTES = 128 * (TILE_KEYS + 8);
+constexpr int SCORERS = RELAYS ? 4 : 4 * CONSUMERS;  // warps
+
 using QueryRing = Ring<Nothing, stage_bytes<QueryTile>, 1>;
-using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES>;
+using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES, LATENT ? 4 * CONSUMERS : SCORERS>;
 using StoredKeyRing = Ring<KeyRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? 2 : 0, 4>;
 using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVERTS_VALUES ? 2 : 0, 4>;
-using ValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, STAGES>;
-using NoteRing = Ring<ValueRing, Notes::BYTES, HAS_NOTES ? 2 : 0>;
+using OwnValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, LATENT ? 0 : STAGES>;
+using ValueRing = Choose<LATENT, KeyRing, OwnValueRing>;
+using RelayRing = Ring<OwnValueRing, RELAY_BYTES, RELAYS, 4>;
+using NoteRing = Ring<RelayRing, Notes::BYTES, HAS_NOTES ? 2 : 0, SCORERS>;
 
 // A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has sent
 // the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.
@@ -93,7 +99,7 @@ DEVICE void init_shared() {
     for (int at = threadIdx.x * 16; at < StoredKeyRing::END; at += THREADS * 16) store_chunk(shared_base() + at, {});
   if constexpr (ONES) fill_ones();
   if (threadIdx.x == THREADS - 1) {
-    QueryRing::init(), KeyRing::init(), ValueRing::init();
+    QueryRing::init(), KeyRing::init(), OwnValueRing::init(), RelayRing::init();
     StoredKeyRing::init(), StoredValueRing::init(), NoteRing::init();
     tiles_sent() = -1;
   }

@@ -8,12 +8,14 @@
 // The peak of a row that has seen no key. Being finite, it gives a masked key weight 0 and any other weight inf.
 constexpr float NO_PEAK = -3e38f;
 
-template <int START = 0, int STOP = TILE_KEYS / 2>
-DEVICE void exponentiate(ScoreFragment& s, PerRow multiplier, PerRow reference) {
-  UNROLL for (int i = START; i < STOP; i++) s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -reference[row_of(i)]));
+template <int START = 0, int STOP = TILE_KEYS / 2, int N>
+DEVICE void exponentiate(float (&s)[N], PerRow multiplier, PerRow reference) {
+  UNROLL for (int i = START; i < min_of(STOP, N); i++)
+    s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -reference[row_of(i)]));
 }
 
-DEVICE PerRow highest_scores(const ScoreFragment& s, PerRow multiplier) {
+template <int N>
+DEVICE PerRow highest_scores(const float (&s)[N], PerRow multiplier) {
   const PerRow top = row_max(s);
   return {top[0] * multiplier[0], top[1] * multiplier[1]};
 }

@@ -25,6 +25,7 @@ struct Place {
   static constexpr bool BY_SLOT = FORM == TOKEN_TABLE || FORM == VARLEN;
 
   u32 entry, first_key, head;
+  u32 group;   // of 16 keys, in an arranged V
   bool whole;  // the tile is
   bool seen;   // the key is, by some query; if not, its entry means nothing
 
@@ -34,6 +35,7 @@ struct Place {
     constexpr int ALIGNED = gcd(TILE_KEYS, KeyShare::SIZE);
     seen = whole || seen_by_item_from<ALIGNED>(a, item, first_key + KeyShare::first()) >> lane() & 1;
     seen &= KeyShare::i_have_one();
+    if constexpr (ARRANGED) group = u32(item.base) / 16 + item.request + key() / 16;
   }
 
   DEVICE u32 key() const { return first_key + KeyShare::mine(); }
@@ -45,8 +47,8 @@ struct Place {
   DEVICE u32 coordinate(const Args& a, const Pool& pool) const {
     return page(a) * pool.mapped.page + row() / (BOX ? BOX : 1) * pool.mapped.box + head * pool.mapped.head;
   }
-  DEVICE i64 offset(const Args& a, const Pool& pool, i64 in_page) const {
-    const i64 bytes = page(a) * pool.page + fresh(head) * pool.head + in_page;
+  DEVICE i64 offset(const Pool& pool, u32 page, i64 in_page) const {
+    const i64 bytes = page * pool.page + fresh(head) * pool.head + in_page;
     return seen ? bytes : UNSEEN;
   }
 };
