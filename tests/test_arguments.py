@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import pagefill
 from cases import BF16, E4M3, FP16, FP32
@@ -101,6 +102,16 @@ def test_gradients_are_refused_only_where_they_are_due():
             assert (pagefill.attention(**arguments | {"q": q}) == 1).all()
         with pytest.raises(PagefillError, match="requires gradients"):
             pagefill.attention(**arguments | {"q": q})
+
+
+@pytest.mark.parametrize("name", ["q", "k_cache", "v_cache"])
+def test_a_tangent_is_refused_even_after_a_like_call_has_passed(name):
+    arguments = attention_arguments()
+    with forward_ad.dual_level():
+        assert (pagefill.attention(**arguments) == 1).all()
+        dual = forward_ad.make_dual(arguments[name], torch.ones_like(arguments[name]))
+        with refused(name):
+            pagefill.attention(**arguments | {name: dual})
 
 
 def test_each_tensor_must_be_on_the_gpu_with_the_others(gpu):

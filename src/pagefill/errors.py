@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection
 
 import torch
+from torch.autograd import forward_ad
 
 _LARGEST = int(torch.finfo(torch.float32).max)  # a traced float would cost a second compilation
 
@@ -41,6 +42,8 @@ def require_tensor(name: str, value: object, device: torch.device | None = None)
             f"{name} requires gradients, and pagefill has no backward pass; "
             "call it under torch.no_grad() or torch.inference_mode()"
         )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise refusal(name, "a dual tensor", "one with no tangent, since pagefill has no derivatives")
     return value
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from pagefill.api import memory
 from pagefill.api.checks import Keywords, Numbers, describe_call
@@ -29,8 +30,9 @@ def checked(
     """Check a call, or recall that its like has passed. `keywords` are in the order of `Keywords`."""
     signature: Signature | None
     try:
-        signature = _signature(q, k, v, table, keywords)
-        call = _calls.get(signature)
+        # No signature shows a tangent.
+        signature = _signature(q, k, v, table, keywords) if forward_ad._current_level < 0 else None
+        call = _calls.get(signature or ())
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # the checks will say why
         signature = call = None
     if call is None:
