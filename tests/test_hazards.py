@@ -122,7 +122,9 @@ def test_scores_that_climb_or_fall_all_the_way(backend, path, step, heads):
 def test_scores_that_are_all_far_below_zero(backend, path, heads):
     case = Case(**heads)
     data = draw(case, backend.device)
-    data.q[..., 0], data.k[..., 0] = 512, -1024
+    # Tensor cores truncate at each step of a sum. A wide head has too many to start with the huge term.
+    channel = -1 if case.head_size > 256 else 0
+    data.q[..., channel], data.k[..., channel] = 512, -1024
     check(case, backend, path, data)
 
 

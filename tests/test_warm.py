@@ -86,7 +86,15 @@ def test_hopper_builds_need_no_gpu(empty_caches, monkeypatch, capsys):
 def test_fp8_is_warmed_with_v_arranged_and_as_a_view_of_k(backend, layout, arranged):
     pytest.importorskip("cuda.bindings")
     source = Layer(4, 1, 64, dtype="float8_e4m3fn", layout=layout).problem(GPU)
-    assert {each.arranged for each in warm._gathered_problems(source, backends.load(backend))} == arranged
+    assert {
+        each.arranged for each, _ in warm._problems(source, backends.load(backend), ["gather"])
+    } == arranged
+
+
+def test_a_wide_head_is_warmed_as_a_latent_cache_too():
+    pytest.importorskip("cuda.bindings")
+    keys = [key for key, _ in warm._jobs(Layer(16, 1, 576, 512), "hopper", "sm_90", ["direct"])]
+    assert [" latent " in key for key in keys] == [False, True]
 
 
 @pytest.mark.parametrize(
