@@ -26,6 +26,13 @@ def test_sink_tokens(backend, path, causal, sink_tokens):
     check(Case(REQUESTS, causal=causal, window=(50, 3), sink_tokens=sink_tokens), backend, path)
 
 
+@pytest.mark.parametrize("sink_tokens", [4, 256])
+def test_sink_tokens_that_touch_the_window(backend, path, sink_tokens):
+    """Every row then sees whole tiles that begin left of its window."""
+    case = Case([(40, 700), (1, 515), (70, 560)], head_size=128, window=(512, 0), sink_tokens=sink_tokens)
+    check(case, backend, path)
+
+
 def test_sink_tokens_without_a_window_change_nothing(backend, path):
     assert torch.equal(check(Case(sink_tokens=4), backend, path)[0], check(Case(), backend, path)[0])
 

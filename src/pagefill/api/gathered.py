@@ -59,7 +59,7 @@ class Gatherer:
         self._rows, self._dtype = scratch_rows(indices.slots.shape[0]), gathered_dtype(problem)
         kernels = kernels_for(problem.device)
         self._copy = kernels.row_copier(problem.cache, self._v_by_row, *indices, self._dtype)
-        self._groups = -(-self._rows // VECTOR_BYTES) + indices.starts.shape[0] - 1
+        self._groups = kernels.groups_for(self._rows, indices.starts.shape[0] - 1) if arranged else 0
         self._arrange = kernels.value_arranger(problem, *indices, self._groups) if arranged else None
 
     def __call__(

@@ -38,7 +38,8 @@ def traced_setting(problem: Problem, backend: str, path: str) -> Setting:
         v_strides=Strides(*map(_example, cache.v_strides)),
     )
     problem = problem._replace(cache=cache, q_heads=int(problem.q_heads), run=int(problem.run))
-    latent = cache.may_be_latent and cache.value_size < cache.head_size  # few other caches have such strides
+    # A guess from shapes alone, so that a plan's maker and its users agree on what it was made for.
+    latent = cache.may_be_latent and cache.head_size > max(cache.value_size, 256)
     problem = problem._replace(alignment=VECTOR_BYTES, out_alignment=VECTOR_BYTES, latent=latent)
     return setting_for(problem, backend, path, VECTOR_BYTES)
 

@@ -62,7 +62,7 @@ class Backend(Protocol):
     def arranges_values(self, problem: Problem) -> bool:
         """Whether its kernel would rather have this call's V as kernels/arrange.py lays it out.
 
-        The gather path then does so, unless V is a view of K, and says so in `Problem.arranged`.
+        The gather path then does so, and says so in `Problem.arranged`. It must be False for a latent cache.
         """
 
 

@@ -105,3 +105,8 @@ def _move_vectors(v, v_out, steps, lead, block, head, V: tl.constexpr):
 def _store_blocks(v_out, bits, block, wanted, V: tl.constexpr):
     channel, byte = tl.arange(0, V.padded)[None, :, None], tl.arange(0, _KEYS)[None, None, :]
     tl.store(v_out + (block * V.size + channel) * _KEYS + byte, bits, wanted & (channel < V.size))
+
+
+def groups_for(rows: int, requests: int) -> int:
+    """How many groups the copy needs, if `rows` keys are gathered."""
+    return -(-rows // int(_KEYS)) + requests

@@ -4,7 +4,8 @@
 
 The query heads that share a KV head are packed into rows: row r of a request is token `r // group`, head
 `r % group` of the group. A *record* is one tile of `tile_rows` such rows over a range of key tiles, for any
-KV head. Kernels take *items* in order: item n is record `n // heads` for KV head `n % heads`.
+KV head. Kernels take *items* in order: item n is record `n // heads` for KV head `n % heads`, but see
+`Header.BY_HEAD`.
 
 Key tiles lie at absolute positions, tile t holding keys `t * tile_keys` onwards. A row tile walks them in
 *steps*: step s is tile `s` below `sink_steps`, and tile `s + gap` from there on.

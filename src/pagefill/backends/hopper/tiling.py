@@ -27,9 +27,9 @@ class Tiling(NamedTuple):
     """Of K, and of V."""
     q_in_registers: bool
     folds: bool
-    """Whether the loop is folded.cuh's rather than overlapped.cuh's."""
+    """Whether the loop is folded.cuh's."""
     relays: bool
-    """Whether it is relayed.cuh's."""
+    """Whether it is relayed.cuh's. If neither, it is overlapped.cuh's."""
     latent: bool
     """Whether V is read from K's tile."""
     product_width: int

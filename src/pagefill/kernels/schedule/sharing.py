@@ -19,15 +19,15 @@ SHARING = constants(
 def count_by_head(
     steps: tl.tensor,
     records: tl.tensor,
-    whole: tl.tensor,
+    uncut: tl.tensor,
     request_tiles: tl.tensor,
     mean: tl.tensor,
     heads: tl.tensor,
 ) -> tl.tensor:
-    """The first `whole` of the `records` are uncut. The longest one's request has `request_tiles`."""
-    # The last head's long records start late. That does no harm if its own work can level them, unless cuts
-    # were made to fit the workers' loads.
-    spread = mean // tl.where(whole < records, COST.GAIN, 2 * heads)
-    candidates = tl.where(request_tiles >= SHARING.TILES, whole, 0)
+    """None of the first `uncut` of the `records` is cut. The longest one's request has `request_tiles`."""
+    # The last head's long records start late, so lengths may differ only by what half of that head's own load
+    # can level. Cuts were made to fit the workers' loads, which must then move by less than a cut gains.
+    spread = mean // tl.where(uncut < records, COST.GAIN, 2 * heads)
+    candidates = tl.where(request_tiles >= SHARING.TILES, uncut, 0)
     count, _ = tally(steps, candidates, tl.load(steps) - spread)
     return count

@@ -1,4 +1,4 @@
-// What a consumer warpgroup holds, and the moves that both of its loops are made of.
+// What a consumer warpgroup holds, and the moves that its loops are made of.
 #pragma once
 #include "output.cuh"
 #include "products.cuh"
@@ -36,8 +36,8 @@ struct Consumer {
       if (!FOLDS && int(seat.row(r)) >= item().real_rows()) softmax.peak[r] = -NO_PEAK;
   }
 
-  // Consumers take turns, so that one multiplies while another exponentiates. Once out of step they stay so, and
-  // the lazy loop, which cannot spare the time, takes a turn only for the tile that opens an item.
+  // Consumers with rows of their own take turns, so that one multiplies while another exponentiates. Once out of step
+  // they stay so, and the lazy loop, which cannot spare the time, takes a turn only for the tile that opens an item.
   static DEVICE bool has_turn(bool opens) { return opens || !LAZY; }
   DEVICE void take_turn(bool opens) const {
     if (has_turn(opens)) meet(TURN + seat.index, 256);
@@ -57,6 +57,15 @@ struct Consumer {
     if constexpr (HAS_NOTES) notes.await_full();
     scores.shape(a, s, walk.first_key(), notes.tile());
     if (!solid) mask(a, s, item(), seat, walk.first_key());
+  }
+
+  // Rounds the weights into `p`, with any scales of V, and returns this thread's sums.
+  template <int N>
+  DEVICE PerRow round_weights(WeightFragment& p, float (&weights)[N]) const {
+    const PerRow added = own_sum(weights);
+    if constexpr (KEYED_V) scale_columns(weights, notes.tile() + Notes::V_SCALES);
+    narrow(p, weights);
+    return added;
   }
 
   DEVICE void release_keys(bool last) {

@@ -23,10 +23,7 @@ struct Overlapped : Consumer {
     const PerRow so_far = own_sum<MEANWHILE>(s);
     pause(fminf(so_far[0], so_far[1]));
     exponentiate<MEANWHILE>(s, scores.multiplier(a), softmax.peak);
-    const PerRow added = own_sum(s);
-    if constexpr (KEYED_V) scale_columns(s, notes.tile() + Notes::V_SCALES);
-    narrow(p, s);
-    return added;
+    return round_weights(p, s);
   }
 
   // Any tile, or its first KEYS if no row here sees the others, together with the due P V if there is one.

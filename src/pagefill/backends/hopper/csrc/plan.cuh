@@ -85,8 +85,10 @@ struct Walk {
     return solid() ? min(last - step, solid_stop - tile()) : 0;
   }
   // Every key of the tile is seen by some query, so it can be loaded as it lies. Without a rule, a key past those
-  // that these rows see is a later query's own.
+  // that these rows see is a later query's own. The loops over solid tiles count on those being whole,
+  // though sink tokens can make one solid that begins before `seen_start`.
   DEVICE bool whole() const {
-    return RULE == NONE ? seen_start <= first_key() && first_key() + TILE_KEYS <= kv_len : solid();
+    const bool within = RULE == NONE && seen_start <= first_key() && first_key() + TILE_KEYS <= kv_len;
+    return within || ((RULE != NONE || WINDOWED) && solid());
   }
 };

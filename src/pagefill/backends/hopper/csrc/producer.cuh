@@ -80,8 +80,8 @@ struct Note {
 // sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries that stay
 // in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
 DEVICE void produce(const Args& a) {
-  constexpr bool ARRANGES = FP8_PRODUCTS && CONVERTS_VALUES;
-  constexpr bool DRAWS_EARLY = !ARRANGES;  // transposing V leaves no register to hold a ticket in
+  constexpr bool TRANSPOSES = FP8_PRODUCTS && CONVERTS_VALUES;
+  constexpr bool DRAWS_EARLY = !TRANSPOSES;  // transposing V leaves no register to hold a ticket in
   Feed<Keys> keys;
   Feed<Values> values;
   Converter<Values> converter;
@@ -106,7 +106,7 @@ DEVICE void produce(const Args& a) {
 
       keys.send(a, place);
       if (VALUES_TRAIL ? tiles > 0 : !LATENT) values.send(a, VALUES_TRAIL ? trailing : place);
-      if (ARRANGES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
+      if (TRANSPOSES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
       trailing = place, tiles++;
       if constexpr (HAS_NOTES) note.send(notes);
       if (!Q_IN_REGISTERS && walk.at_first()) send_queries(a, item, queries);
@@ -114,8 +114,11 @@ DEVICE void produce(const Args& a) {
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
   }
   if (VALUES_TRAIL && tiles > 0) values.send(a, trailing);
-  if (ARRANGES && tiles > 0) converter.convert_next();
-  // These wait for a K past the last.
-  if constexpr (WIDENS || LAST_FIRST) keys.ring.await_empty(), tiles_sent() = tiles, arrive_together(keys.ring.full());
+  if (TRANSPOSES && tiles > 0) converter.convert_next();
+  if constexpr (WIDENS || LAST_FIRST) {  // the widener, and a cruise that ends an item, wait for a K past the last
+    keys.ring.await_empty();
+    if constexpr (WIDENS) tiles_sent() = tiles;
+    arrive_together(keys.ring.full());
+  }
   queries.await_empty(), arrive_together(queries.full());  // shows the consumers the item that has no steps
 }

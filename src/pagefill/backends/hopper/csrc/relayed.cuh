@@ -40,10 +40,7 @@ struct Relayed : Consumer {
     ScoreFragment weights;
     UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) weights[i] = s[i];
     exponentiate(weights, scores.multiplier(a), softmax.peak);
-    const PerRow added = own_sum(weights);
-    if constexpr (KEYED_V) scale_columns(weights, notes.tile() + Notes::V_SCALES);
-    narrow(p, weights);
-    return added;
+    return round_weights(p, weights);
   }
 
   // Takes a maximum only if the sums show that the peak was outgrown, as it always is with ALiBi.
