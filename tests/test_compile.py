@@ -14,7 +14,8 @@ from api_support import assert_same
 from case_tables import CONSTRUCTORS
 from cases import E4M3, FP32, Case, build
 from pagefill import Batch
-from pagefill.api import gathered, launch
+from pagefill.api import gathered, launch, ops
+from pagefill.backends.cpu.planner import CpuPlanner
 
 SMALL = Case(requests=[(5, 40), (1, 9), (2, 2)])
 
@@ -124,6 +125,25 @@ def test_inductor_in_inference_mode(backend, plannings):
         found = torch.compile(forward, fullgraph=True)(arguments, table)
         assert len(plannings) == 1
         torch.testing.assert_close(found, forward(same_arguments, table), rtol=0, atol=0)
+
+
+def test_graphs_cached_on_disk_do_not_outlive_an_upgrade(monkeypatch, tmp_path):
+    def forward(q, k, v, table):
+        return pagefill.attention(q, k, v, Batch.from_block_table(*table))
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (q, _, [(k, v)], _), table = inputs([40, 9], "cpu", layers=1)
+    expected = pagefill.reference.attention(q, k, v, Batch.from_block_table(*table))
+    before = torch.compile(forward, fullgraph=True)(q, k, v, table)
+
+    size, plan = CpuPlanner.size, CpuPlanner.plan  # the new release lists each request twice
+    monkeypatch.setattr(CpuPlanner, "size", lambda *arguments: 2 * size(*arguments))
+    monkeypatch.setattr(CpuPlanner, "plan", lambda *arguments: plan(*arguments).repeat(2))
+    monkeypatch.setattr(ops, "_RELEASE", "another")
+    torch.compiler.reset()
+    after = torch.compile(forward, fullgraph=True)(q, k, v, table)
+    assert after.equal(before)
+    torch.testing.assert_close(after, expected.to(after.dtype))
 
 
 def test_a_table_changed_inside_the_graph_is_planned_again():

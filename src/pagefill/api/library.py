@@ -1,8 +1,10 @@
 """Registers an operator's schema, implementation and fake from one Python function."""
 
+import hashlib
 import inspect
 import typing
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -78,6 +80,12 @@ def operator(*mutates: str, composite: bool = False) -> Callable[[Callable[P, R]
     """A composite operator needs no fake: tracing runs it, and records the operators that it calls."""
     key = "CompositeImplicitAutograd" if composite else "CompositeExplicitAutograd"
     return lambda function: Operator(function, mutates, key)
+
+
+def source_digest() -> str:
+    """Changes with any of the package's Python."""
+    files = sorted(filter(Path.is_file, Path(__file__).parents[1].rglob("*.py")))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def once_a_trace(tensors: Sequence[torch.Tensor | None], facts: object, derive: Callable[[], R]) -> R:

@@ -15,7 +15,7 @@ from pagefill.api.call import checked
 from pagefill.api.checks import Keywords, check_batch, describe_call, describe_pool, on_device, split_scale
 from pagefill.api.gathered import copy_rows, empty_rows
 from pagefill.api.indices import Indices, Route, checked_route, fresh_indices, key_bound, no_bound
-from pagefill.api.library import once_a_trace, operator
+from pagefill.api.library import once_a_trace, operator, source_digest
 from pagefill.api.merge import join
 from pagefill.api.place import current_place, is_capturing, made_current
 from pagefill.api.planned import Plans, empty_plans, make_plans, planned_batch, traced_setting
@@ -25,6 +25,8 @@ from pagefill.contents import check_table
 from pagefill.problem import Problem
 from pagefill.scales import Scale
 from pagefill.table import Table
+
+_RELEASE = source_digest()
 
 
 class Options(NamedTuple):
@@ -47,6 +49,8 @@ class Options(NamedTuple):
     invariant: bool
     backend: str
     path: str
+    release: str
+    """Unread. torch caches compiled graphs by their arguments, and a plan's size may change with pagefill."""
 
     def keywords(self, out: Tensor | None = None, return_lse: bool = False) -> Keywords:
         return Keywords(
@@ -74,7 +78,7 @@ def traced_attention(
         given.causal, numbers.scale, left, right, given.sink_tokens, numbers.softcap,
         given.sink_logits, given.alibi_slopes,
         *split_scale(given.q_scale), *split_scale(given.k_scale), *split_scale(given.v_scale),
-        given.invariant, given.backend, given.path,
+        given.invariant, given.backend, given.path, _RELEASE,
     )  # fmt: skip
     torch.ops.pagefill.attention(
         q=q, k_cache=k_cache, v_cache=v_cache, output=out, lse=lse, **table._asdict(), **options._asdict()
