@@ -1,4 +1,4 @@
-"""What the tests of gather, write_kv and merge share."""
+"""What the tests of the public calls and their small kernels share."""
 
 import contextlib
 import warnings
@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+import pagefill
+from pagefill.api.checks import Keywords, describe_call
 from pagefill.cache import as_bits
 from pagefill.kernels import on_cpu
 
@@ -38,6 +40,21 @@ def running(where):
         with interpreted(), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, on NaN and infinities
             yield torch.device("cpu")
+
+
+def keywords_of(**given):
+    """All of `attention`'s keywords, with its defaults for those not given."""
+    return Keywords(**pagefill.attention.__kwdefaults__ | given)
+
+
+def problem_of(call, table, **given):
+    return describe_call(call.q, call.k_cache, call.v_cache, table, keywords_of(**given))[0]
+
+
+def moved(tensor, device):
+    """With its strides, and the gaps between its elements."""
+    memory = torch.empty(0, dtype=torch.int8).set_(tensor.untyped_storage()).to(device)
+    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def by_slot(k_cache, v_cache):

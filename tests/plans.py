@@ -11,6 +11,7 @@ import torch
 from triton.runtime import interpreter
 
 import triton_support
+from api_support import moved
 from pagefill.kernels import plan_format
 from pagefill.kernels.plan_format import FLAGGED, WHOLE, Header, Merge, Record, Sight
 from pagefill.kernels.schedule.balance import COST
@@ -20,8 +21,7 @@ def on_device(value):
     """`value` where the kernels run, with the same strides."""
     if not isinstance(value, torch.Tensor) or value.device.type == triton_support.DEVICE.type:
         return value
-    storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(triton_support.DEVICE)
-    return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+    return moved(value, triton_support.DEVICE)
 
 
 @contextlib.contextmanager

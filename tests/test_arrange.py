@@ -6,12 +6,10 @@ import random
 import pytest
 import torch
 
-import pagefill
-from api_support import assert_same, by_slot, running
+from api_support import assert_same, by_slot, moved, problem_of, running
 from case_layouts import LAYOUTS
 from case_tables import FORMS
 from cases import E4M3, Case, build
-from pagefill.api.checks import Keywords, describe_call
 from pagefill.api.gathered import Gatherer, gathered_problem
 from pagefill.api.indices import Indices, Route, kernels_for
 from pagefill.cache import as_bits
@@ -26,14 +24,8 @@ with_triton = pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu
 
 
 def described(call):
-    table, given = call.batch()._table, Keywords(**pagefill.attention.__kwdefaults__)
-    return describe_call(call.q, call.k_cache, call.v_cache, table, given)[0], table
-
-
-def moved(tensor, device):
-    """With its strides, and the gaps between its elements."""
-    memory = torch.empty(0, dtype=torch.int8).set_(tensor.untyped_storage()).to(device)
-    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    table = call.batch()._table
+    return problem_of(call, table), table
 
 
 def assert_arranged(found, call, slots, starts):

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import pagefill
+from api_support import keywords_of, problem_of
 from cases import E4M3, Case, build
 from pagefill import Batch, PagefillError, backends
 from pagefill.api import call as calls
 from pagefill.api import choice, launch, place
-from pagefill.api.checks import describe_call
 from pagefill.backends.cpu.planner import CpuPlanner
 from pagefill.kernels import on_cpu
 
@@ -45,8 +45,7 @@ def test_explain_says_what_would_run_and_runs_nothing(backend, path):
 def test_fifteen_layers_plan_once(backend, path):
     call = build(SMALL, backend.device)
     batch, keywords = call.batch(), {"path": path, "backend": backend.name}
-    given = calls.Keywords(**{**pagefill.attention.__kwdefaults__, **keywords})
-    setting = calls.checked(call.q, call.k_cache, call.v_cache, batch._table, given).setting
+    setting = calls.checked(call.q, call.k_cache, call.v_cache, batch._table, keywords_of(**keywords)).setting
     kernels = pagefill.api.indices.kernels_for(backend.device)
     with (
         counting(type(setting.direct.planner), "plan") as plan,
@@ -128,8 +127,7 @@ MANY, VERY_MANY = choice.LEAST_ROWS_A_KEY, choice.LEAST_ROWS_TO_ARRANGE
 def preference(changes, keywords, tokens, bound, arranged=False, device="cuda"):
     call = build(SMALL.but(**changes), "cpu")  # two requests, and a group of two
     table = call.batch()._table._replace(max_kv_tokens=bound)
-    given = calls.Keywords(**{**pagefill.attention.__kwdefaults__, **keywords})
-    problem, _ = describe_call(call.q, call.k_cache, call.v_cache, table, given)
+    problem = problem_of(call, table, **keywords)
     return choice.prefers_gather(problem._replace(device=torch.device(device)), table, tokens, arranged)
 
 
@@ -190,8 +188,8 @@ def test_only_hopper_arranges_v_and_so_reuses_no_page_list(backend):
 def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch):
     monkeypatch.setattr(backends.load("cpu"), "arranges_values", lambda problem: not problem.latent)
     call = build(TOKEN_PAGES, "cpu")
-    batch, given = call.batch(), calls.Keywords(**pagefill.attention.__kwdefaults__)
-    problem, _ = describe_call(call.q, call.k_cache, call.v_cache, batch._table, given)
+    batch = call.batch()
+    problem = problem_of(call, batch._table)
     found = []
     with counting(CpuPlanner, "plan") as plan, counting(backends.load("cpu"), "kernel_for") as kernel_for:
         for latent in (False, True):

@@ -4,12 +4,7 @@ import functools
 from typing import NamedTuple
 
 from pagefill import backends
-from pagefill.api.gathered import (
-    gathered_problem,
-    is_widened,
-    scratch_bytes,
-    scratch_rows,
-)
+from pagefill.api.gathered import gathered_problem, is_widened, scratch_bytes, scratch_rows
 from pagefill.api.indices import Route, key_bound, route_for
 from pagefill.backends.base import Kernel
 from pagefill.errors import PagefillError
