@@ -75,6 +75,6 @@ assert not torch.cuda.is_initialized()
 """
     environment = {**os.environ, "PYTHONPATH": str(PACKAGE.parent), "PAGEFILL_CACHE_DIR": str(tmp_path)}
     loaded = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
-    assert "pagefill.batch" in loaded
+    assert "pagefill.spec.batch" in loaded
     assert [name for name in loaded if name.split(".")[0] in ("triton", "cuda", "rich")] == []
     assert list(tmp_path.iterdir()) == []

@@ -5,8 +5,8 @@ from pagefill.api.explain import explain
 from pagefill.api.gather import gather
 from pagefill.api.merge import merge
 from pagefill.api.write import write_kv
-from pagefill.batch import Batch
-from pagefill.cache import vectorized_view
 from pagefill.errors import PagefillError
+from pagefill.spec.batch import Batch
+from pagefill.spec.cache import vectorized_view
 
 __all__ = ["Batch", "PagefillError", "attention", "explain", "gather", "merge", "vectorized_view", "write_kv"]

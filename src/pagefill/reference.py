@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from pagefill.batch import Batch
 from pagefill.errors import PagefillError
-from pagefill.table import Table
+from pagefill.spec.batch import Batch
+from pagefill.spec.table import Table
 
 __all__ = ["attention"]
 

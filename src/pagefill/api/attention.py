@@ -4,11 +4,11 @@ from typing import Literal, TypedDict, Unpack, overload
 
 import torch
 
-from pagefill.api.checks import Keywords, is_traced, table_of
-from pagefill.api.launch import attend
-from pagefill.api.ops import traced_attention
-from pagefill.batch import Batch
-from pagefill.scales import Scale
+from pagefill.runtime.dispatch import attend
+from pagefill.runtime.torch_ops import traced_attention
+from pagefill.spec.batch import Batch
+from pagefill.spec.checks import Keywords, is_traced, table_of
+from pagefill.spec.scales import Scale
 
 
 class _Options(TypedDict, total=False):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from pagefill.api.attention import attention
-from pagefill.api.call import checked, require_own_memory
-from pagefill.api.checks import Keywords, check_batch, table_of
-from pagefill.api.choice import choose
-from pagefill.batch import Batch
+from pagefill.runtime.memo import checked, require_own_memory
+from pagefill.runtime.path_choice import choose
+from pagefill.spec.batch import Batch
+from pagefill.spec.checks import Keywords, check_batch, table_of
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,20 @@ from typing import overload
 import torch
 
 from pagefill import env
-from pagefill.api.checks import check_table_tensors, describe_pool, is_traced, table_of
-from pagefill.api.gathered import copy_rows
-from pagefill.api.indices import check_kept, kept_indices, kernels_for, key_bound, no_bound, route_for
-from pagefill.api.place import current_place, is_capturing, made_current
-from pagefill.api.shared import kept
-from pagefill.batch import Batch
-from pagefill.contents import check_table
+from pagefill.jit.streams import current_place, is_capturing, made_current
+from pagefill.planner.validation import check_table
+from pagefill.runtime.batch_state import kept
+from pagefill.runtime.gather_indices import (
+    check_kept,
+    kept_indices,
+    kernels_for,
+    key_bound,
+    no_bound,
+    route_for,
+)
+from pagefill.runtime.gather_path import copy_rows
+from pagefill.spec.batch import Batch
+from pagefill.spec.checks import check_table_tensors, describe_pool, is_traced, table_of
 
 
 @overload

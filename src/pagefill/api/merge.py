@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from pagefill.api.checks import is_traced
-from pagefill.api.indices import kernels_for
-from pagefill.api.limits import check_parts, check_rows
-from pagefill.api.memory import require_writable
-from pagefill.api.place import made_current
-from pagefill.cache import WIDE, require_elements
 from pagefill.errors import refusal, require_tensor, shown
+from pagefill.jit.streams import made_current
+from pagefill.runtime.gather_indices import kernels_for
+from pagefill.spec.cache import WIDE, require_elements
+from pagefill.spec.checks import is_traced
+from pagefill.spec.limits import check_parts, check_rows
+from pagefill.spec.memory import require_writable
 
 Parts = torch.Tensor | Sequence[torch.Tensor]
 

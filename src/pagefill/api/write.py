@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from pagefill import env
-from pagefill.api.checks import describe_pool, is_traced, on_device, require_storable, split_scale
-from pagefill.api.indices import kernels_for
-from pagefill.api.limits import check_rows
-from pagefill.api.memory import require_writable
-from pagefill.api.place import current_place, is_capturing, made_current
-from pagefill.api.shared import refuse_capture, upload
-from pagefill.cache import FP8, Cache, dtype_name, require_elements
 from pagefill.errors import PagefillError, refusal, require_flag, require_tensor, shown
-from pagefill.scales import Scale, Written, cache_scale
-from pagefill.table import as_integers
+from pagefill.jit.streams import current_place, is_capturing, made_current
+from pagefill.runtime.batch_state import refuse_capture, upload
+from pagefill.runtime.gather_indices import kernels_for
+from pagefill.spec.cache import FP8, Cache, dtype_name, require_elements
+from pagefill.spec.checks import describe_pool, is_traced, on_device, require_storable, split_scale
+from pagefill.spec.limits import check_rows
+from pagefill.spec.memory import require_writable
+from pagefill.spec.scales import Scale, Written, cache_scale
+from pagefill.spec.table import as_integers
 
 
 def write_kv(

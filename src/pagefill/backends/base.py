@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from pagefill.problem import Operands, Packing, Problem
-from pagefill.table import Table
+from pagefill.spec.problem import Operands, Packing, Problem
+from pagefill.spec.table import Table
 
 
 class Planner(Protocol):
@@ -60,7 +60,7 @@ class Backend(Protocol):
         """
 
     def arranges_values(self, problem: Problem) -> bool:
-        """Whether its kernel would rather have this call's V as kernels/arrange.py lays it out.
+        """Whether its kernel would rather have this call's V as kv/transpose_v.py lays it out.
 
         The gather path then does so, and says so in `Problem.arranged`. It must be False for a latent cache.
         """

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 import pagefill
-from pagefill.api import launch
-from pagefill.api.call import checked
-from pagefill.api.checks import Keywords
-from pagefill.api.choice import Setting
 from pagefill.api.explain import Explanation
-from pagefill.api.place import current_place
 from pagefill.bench.inputs import Inputs
 from pagefill.bench.timing import brief_ms, repeated
+from pagefill.jit.streams import current_place
+from pagefill.runtime import dispatch
+from pagefill.runtime.memo import checked
+from pagefill.runtime.path_choice import Setting
+from pagefill.spec.checks import Keywords
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Call:
         Taken as the difference between two passes, this would be lost in the noise of the layers.
         """
         q = self.inputs.q
-        launch._prepare(self.inputs.batch(), self._setting, len(q), current_place(q.device))
+        dispatch._prepare(self.inputs.batch(), self._setting, len(q), current_place(q.device))
 
     @functools.cached_property
     def _setting(self) -> Setting:

@@ -8,7 +8,7 @@ import torch
 from pagefill.bench.results import Ceilings, noting
 from pagefill.bench.setups import FP8
 from pagefill.bench.timing import Effort, graph_timer, race, repeated
-from pagefill.cache import dtype_name
+from pagefill.spec.cache import dtype_name
 
 # A square matrix's side, and a copy's bytes.
 _SIZES = {"cuda": (8192, 2**30), "cpu": (1024, 2**28)}

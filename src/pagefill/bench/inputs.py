@@ -10,8 +10,8 @@ import torch
 import pagefill
 from pagefill import reference
 from pagefill.bench.setups import FP8, Setup
-from pagefill.cache import VECTOR_BYTES
 from pagefill.errors import refusal
+from pagefill.spec.cache import VECTOR_BYTES
 
 FP8_SCALE = 1 / 32
 """Real value = stored value * this. Puts normal values well inside the range of e4m3."""

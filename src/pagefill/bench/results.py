@@ -9,7 +9,7 @@ from typing import Literal
 from pagefill.bench.contender import NotApplicableError
 from pagefill.bench.setups import Setup
 from pagefill.bench.timing import Timing
-from pagefill.cache import dtype_name
+from pagefill.spec.cache import dtype_name
 
 Role = Literal["pagefill", "peer", "guest"]
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from pagefill.bench.activations import Activations
-from pagefill.cache import dtype_name
+from pagefill.spec.cache import dtype_name
 
 FP8 = torch.float8_e4m3fn
 PAGEFILL = "pagefill"

@@ -6,9 +6,9 @@ import re
 import torch
 
 from pagefill.bench.setups import FP8, PAGEFILL, Setup, Workload
-from pagefill.cache import dtype_name
 from pagefill.cli import common
 from pagefill.errors import PagefillError, refusal
+from pagefill.spec.cache import dtype_name
 
 _SIZES = {
     "q_heads": "default: 32",

@@ -11,8 +11,8 @@ import torch
 import pagefill
 from pagefill import reference
 from pagefill.bench.inputs import vectorized
-from pagefill.cache import VECTOR_BYTES
 from pagefill.compat.aiter import mha_batch_prefill_func
+from pagefill.spec.cache import VECTOR_BYTES
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FP8 = torch.float8_e4m3fn

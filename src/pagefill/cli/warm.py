@@ -15,18 +15,18 @@ from rich.console import Console
 from rich.progress import track
 
 from pagefill import backends, env
-from pagefill.api.checks import require_storable
-from pagefill.api.gathered import gathered_problem
-from pagefill.api.layer import Layer
 from pagefill.backends.base import Backend
-from pagefill.cache import FP8, VECTOR_BYTES, WIDE, dtype_name
 from pagefill.cli import common
+from pagefill.cli.dry_run import rehearse
 from pagefill.cli.model_config import read_layers
-from pagefill.cli.rehearsal import rehearse
 from pagefill.errors import PagefillError, refusal
-from pagefill.problem import Problem
-from pagefill.scales import ScaleKind
-from pagefill.table import Form, Rule
+from pagefill.runtime.gather_path import gathered_problem
+from pagefill.spec.cache import FP8, VECTOR_BYTES, WIDE, dtype_name
+from pagefill.spec.checks import require_storable
+from pagefill.spec.problem import Problem
+from pagefill.spec.scales import ScaleKind
+from pagefill.spec.table import Form, Rule
+from pagefill.spec.warm_flags import Layer
 
 Job = tuple[str, Callable[[], object]]
 """A build's key, and what makes it."""

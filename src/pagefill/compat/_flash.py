@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 
 import pagefill
-from pagefill.cache import describe_cache
 from pagefill.compat._shared import rename
 from pagefill.compat._tokens import bounds_of, is_checked, locate, slots_at, vector
-from pagefill.contents import check_table
 from pagefill.errors import PagefillError, refusal, require_integer, require_tensor, shown
-from pagefill.options import FAR, describe_masking
-from pagefill.table import as_integers
+from pagefill.planner.validation import check_table
+from pagefill.spec.cache import describe_cache
+from pagefill.spec.masking import FAR, describe_masking
+from pagefill.spec.table import as_integers
 
 NAMES = {"scale": "softmax_scale", "window": "window_size"}
 VARLEN_NAMES = NAMES | {"k_cache": "k", "v_cache": "v", "return_lse": "return_attn_probs"}

@@ -3,9 +3,9 @@
 import torch
 
 from pagefill import env
-from pagefill.cache import Cache
 from pagefill.errors import PagefillError, refusal, require_tensor, shown
-from pagefill.table import as_integers
+from pagefill.spec.cache import Cache
+from pagefill.spec.table import as_integers
 
 
 def vector(

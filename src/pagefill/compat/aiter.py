@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 import pagefill
-from pagefill.cache import FP8, Cache, describe_cache
 from pagefill.compat._shared import peer_names, refuse_dropout, window_of
 from pagefill.errors import PagefillError, refusal, require_flag, require_number, require_tensor, shown
+from pagefill.spec.cache import FP8, Cache, describe_cache
 
 __all__ = ["mha_batch_prefill_func"]
 

@@ -16,7 +16,7 @@ from pagefill.compat._flash import (
     with_lse,
 )
 from pagefill.compat._shared import peer_names, refuse_dropout, refuse_given, window_of
-from pagefill.table import as_integers
+from pagefill.spec.table import as_integers
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

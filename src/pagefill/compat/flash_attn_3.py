@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 import pagefill
-from pagefill.cache import describe_cache
 from pagefill.compat._flash import (
     CACHE_NAMES,
     VARLEN_NAMES,
@@ -21,7 +20,8 @@ from pagefill.compat._flash import (
 from pagefill.compat._shared import peer_names, refuse_given, window_of
 from pagefill.compat._tokens import locate
 from pagefill.errors import refusal, require_tensor, shown
-from pagefill.table import as_integers
+from pagefill.spec.cache import describe_cache
+from pagefill.spec.table import as_integers
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

@@ -11,9 +11,9 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.speculative.eagle_utils import TreeMaskMode, default_tree_mask_mode
 
 import pagefill
-from pagefill.cache import FP8
 from pagefill.compat._shared import refuse_given
 from pagefill.errors import refusal, require_choice, shown
+from pagefill.spec.cache import FP8
 
 _CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 _MODES = ("EXTEND", "MIXED", "DECODE", "TARGET_VERIFY")

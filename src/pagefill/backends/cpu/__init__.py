@@ -3,8 +3,8 @@
 import torch
 
 from pagefill.backends.cpu.kernel import CpuKernel
-from pagefill.backends.cpu.planner import CpuPlanner
-from pagefill.problem import Problem
+from pagefill.planner.host import CpuPlanner
+from pagefill.spec.problem import Problem
 
 __all__ = ["arranges_values", "kernel_for", "unavailable"]
 

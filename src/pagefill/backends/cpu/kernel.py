@@ -6,14 +6,14 @@ from typing import Literal
 import torch
 from torch.nn.functional import pad
 
-from pagefill.backends.cpu.planner import CpuPlanner, read_plan
 from pagefill.backends.cpu.pool import Pool
 from pagefill.backends.cpu.softmax import Merger, Part, explicit, fused
-from pagefill.cache import FP8, dtype_name
-from pagefill.contents import Request
-from pagefill.problem import Operands, Problem
-from pagefill.sight import Sight, indices, pieces
-from pagefill.table import Table
+from pagefill.planner.host import CpuPlanner, read_plan
+from pagefill.planner.row_mask import Sight, indices, pieces
+from pagefill.planner.validation import Request
+from pagefill.spec.cache import FP8, dtype_name
+from pagefill.spec.problem import Operands, Problem
+from pagefill.spec.table import Table
 
 Method = Literal["fused", "explicit", "invariant"]
 

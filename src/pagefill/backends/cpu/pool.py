@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from pagefill.cache import VECTOR_BYTES, Cache
-from pagefill.scales import Scale
+from pagefill.spec.cache import VECTOR_BYTES, Cache
+from pagefill.spec.scales import Scale
 
 
 class Pool:

@@ -6,10 +6,10 @@ import torch
 
 from pagefill.backends.hopper.launch import HopperKernel
 from pagefill.backends.hopper.tiling import shares_rows
-from pagefill.cache import dtype_name
 from pagefill.errors import PagefillError, refusal
 from pagefill.jit import nvrtc
-from pagefill.problem import Problem
+from pagefill.spec.cache import dtype_name
+from pagefill.spec.problem import Problem
 
 _Q_TYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 _FP8_CACHE_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -8,9 +8,9 @@ import math
 from typing import NamedTuple
 
 from pagefill.backends.hopper.tiling import Tiling, round_up
-from pagefill.cache import VECTOR_BYTES, Strides
 from pagefill.jit.driver import MapShape
-from pagefill.problem import Problem
+from pagefill.spec.cache import VECTOR_BYTES, Strides
+from pagefill.spec.problem import Problem
 
 
 class Map(NamedTuple):

@@ -10,11 +10,11 @@ from pagefill.backends.base import option_words
 from pagefill.backends.hopper import wgmma
 from pagefill.backends.hopper.boxes import Boxes, choose_boxes
 from pagefill.backends.hopper.tiling import Tiling, choose_tiling
-from pagefill.cache import VECTOR_BYTES, dtype_name
 from pagefill.jit.nvrtc import Program
-from pagefill.problem import Problem
-from pagefill.scales import ScaleKind
-from pagefill.table import Form, Rule
+from pagefill.spec.cache import VECTOR_BYTES, dtype_name
+from pagefill.spec.problem import Problem
+from pagefill.spec.scales import ScaleKind
+from pagefill.spec.table import Form, Rule
 
 # Only written multiply-adds are fused. Copies of one expression then round alike, as `invariant` needs.
 _FLAGS = ("-std=c++20", "-default-device", "--fmad=false", "--ptxas-options=-v")

@@ -9,11 +9,11 @@ import torch
 from pagefill.backends.hopper.build import Build, choose_build
 from pagefill.backends.hopper.tiling import SHARED_BYTES
 from pagefill.jit import driver, store
-from pagefill.kernels.plan_format import partial_slots
-from pagefill.kernels.schedule import Scheduler
-from pagefill.problem import Operands, Problem
-from pagefill.scales import Scale
-from pagefill.table import Table
+from pagefill.planner.plan_format import partial_slots
+from pagefill.planner.scheduler import Scheduler
+from pagefill.spec.problem import Operands, Problem
+from pagefill.spec.scales import Scale
+from pagefill.spec.table import Table
 
 _COUNTER_WORDS = 32
 _LOG2E = math.log2(math.e)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from pagefill.problem import Problem
+from pagefill.spec.problem import Problem
 
 SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 768  # barriers and items

@@ -5,7 +5,7 @@ import torch
 from pagefill.backends.triton import chips
 from pagefill.backends.triton.launch import TritonKernel
 from pagefill.errors import refusal
-from pagefill.problem import Problem
+from pagefill.spec.problem import Problem
 
 _MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
 

@@ -8,11 +8,11 @@ import triton.language as tl
 
 from pagefill.backends.triton.chips import Chip
 from pagefill.backends.triton.tiling import Tiling
-from pagefill.cache import VECTOR_BYTES
-from pagefill.kernels.elements import Format, format_of
-from pagefill.problem import Problem
-from pagefill.scales import ScaleKind
-from pagefill.table import Form, Rule
+from pagefill.kv.elements import Format, format_of
+from pagefill.spec.cache import VECTOR_BYTES
+from pagefill.spec.problem import Problem
+from pagefill.spec.scales import ScaleKind
+from pagefill.spec.table import Form, Rule
 
 _TYPES = {
     torch.float32: tl.float32,

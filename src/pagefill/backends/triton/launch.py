@@ -10,13 +10,13 @@ from pagefill.backends.triton.build import describe_build
 from pagefill.backends.triton.chips import Chip
 from pagefill.backends.triton.device.args import Args, Entries, MergeBuild, Numbers, Pool, Rows
 from pagefill.backends.triton.tiling import choose_tiling
-from pagefill.cache import dtype_name
 from pagefill.errors import refusal
-from pagefill.kernels.plan_format import partial_slots
-from pagefill.kernels.schedule import Scheduler
-from pagefill.problem import Operands, Problem
-from pagefill.scales import Scale
-from pagefill.table import ENTRIES_NAME, Table
+from pagefill.planner.plan_format import partial_slots
+from pagefill.planner.scheduler import Scheduler
+from pagefill.spec.cache import dtype_name
+from pagefill.spec.problem import Operands, Problem
+from pagefill.spec.scales import Scale
+from pagefill.spec.table import ENTRIES_NAME, Table
 
 _LOG2E = math.log2(math.e)
 _MERGERS = 16  # programs of one warp, for each multiprocessor

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from pagefill.backends.triton.chips import Chip, Family
-from pagefill.problem import Problem
+from pagefill.spec.problem import Problem
 
 
 class Tiling(NamedTuple):

@@ -5,11 +5,11 @@ import math
 import torch
 
 import pagefill
-from pagefill.api.memory import require_writable
-from pagefill.cache import describe_cache
 from pagefill.compat._shared import peer_names
 from pagefill.compat._tokens import bounds_of, locate, slots_at, vector
 from pagefill.errors import refusal, require_choice, require_integer, require_tensor, shown
+from pagefill.spec.cache import describe_cache
+from pagefill.spec.memory import require_writable
 
 LAYOUTS = ("NHD", "HND")
 CACHE_NAMES = {"k_cache": "paged_kv_cache's K", "v_cache": "paged_kv_cache's V"}

@@ -9,7 +9,7 @@ from pagefill.compat._shared import peer_names, refuse_given
 from pagefill.compat.flashinfer._functions import CACHE_NAMES, PagedCache, get_seq_lens, split_cache
 from pagefill.compat.flashinfer._wrapper import NAMES, Dtype, Result, Wrapper, setup_of
 from pagefill.errors import require_integer, require_tensor
-from pagefill.scales import Scale
+from pagefill.spec.scales import Scale
 
 
 class BatchPrefillWithPagedKVCacheWrapper(Wrapper):

@@ -8,7 +8,7 @@ import pagefill
 from pagefill.compat._shared import peer_names, refuse_given
 from pagefill.compat.flashinfer._wrapper import NAMES, Dtype, Result, Wrapper, setup_of
 from pagefill.errors import require_tensor
-from pagefill.scales import Scale
+from pagefill.spec.scales import Scale
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):

@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 import pagefill
-from pagefill.api.memory import require_writable
-from pagefill.api.shared import upload
-from pagefill.cache import FP8, WIDE, dtype_name
 from pagefill.compat._tokens import bounds_of, is_checked, locate, vector
 from pagefill.compat.flashinfer._functions import LAYOUTS
 from pagefill.errors import (
@@ -22,6 +19,9 @@ from pagefill.errors import (
     require_tensor,
     shown,
 )
+from pagefill.runtime.batch_state import upload
+from pagefill.spec.cache import FP8, WIDE, dtype_name
+from pagefill.spec.memory import require_writable
 
 NAMES = {
     "cu_seqlens_q": "qo_indptr",

@@ -1,4 +1,4 @@
-// The plan, as kernels/plan_format.py lays it out and explains it.
+// The plan, as planner/plan_format.py lays it out and explains it.
 #pragma once
 #include "config.cuh"
 

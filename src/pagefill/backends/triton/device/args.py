@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from pagefill.backends.triton.build import Build
-from pagefill.kernels.schedule.language import inline
+from pagefill.jit.triton_language import inline
 
 
 class Rows(NamedTuple):

@@ -10,8 +10,8 @@ from pagefill.backends.triton.device.rows import Item, Packed, open_item, partia
 from pagefill.backends.triton.device.scores import Queries, open_queries, score
 from pagefill.backends.triton.device.sight import look
 from pagefill.backends.triton.device.softmax import Softmax, absorb, close_softmax, open_softmax
-from pagefill.kernels.schedule.language import clip, inline, kernel
-from pagefill.kernels.schedule.words import HEADER, RECORD
+from pagefill.jit.triton_language import clip, inline, kernel
+from pagefill.planner.stages.words import HEADER, RECORD
 
 
 @kernel

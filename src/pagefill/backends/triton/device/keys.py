@@ -10,7 +10,7 @@ import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, Numbers, Pool, number_at, pointer, stride
 from pagefill.backends.triton.device.rows import Item, operand
-from pagefill.kernels.schedule.language import inline
+from pagefill.jit.triton_language import inline
 
 
 class Places(NamedTuple):

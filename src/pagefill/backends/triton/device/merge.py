@@ -7,8 +7,8 @@ import triton.language as tl
 from pagefill.backends.triton.device.args import Args, pointer
 from pagefill.backends.triton.device.rows import partial_row, store_result, unpack
 from pagefill.backends.triton.device.softmax import NO_PEAK
-from pagefill.kernels.schedule.language import inline, kernel
-from pagefill.kernels.schedule.words import HEADER, MERGE
+from pagefill.jit.triton_language import inline, kernel
+from pagefill.planner.stages.words import HEADER, MERGE
 
 
 @kernel

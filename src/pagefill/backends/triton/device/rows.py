@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, Rows, pointer, stride
-from pagefill.kernels.elements import widen
-from pagefill.kernels.schedule.language import inline
-from pagefill.kernels.schedule.words import RECORD
+from pagefill.jit.triton_language import inline
+from pagefill.kv.elements import widen
+from pagefill.planner.stages.words import RECORD
 
 
 class Item(NamedTuple):

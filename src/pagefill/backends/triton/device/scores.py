@@ -9,8 +9,8 @@ from pagefill.backends.triton.device.args import Args, number_at
 from pagefill.backends.triton.device.keys import Places, load_keys, load_scales
 from pagefill.backends.triton.device.rows import Item, Packed, load_queries
 from pagefill.backends.triton.device.sight import key_positions, row_positions
-from pagefill.kernels.schedule.language import inline
-from pagefill.kernels.schedule.words import RECORD
+from pagefill.jit.triton_language import inline
+from pagefill.planner.stages.words import RECORD
 
 LOG2E = tl.constexpr(math.log2(math.e))
 

@@ -4,8 +4,8 @@ import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, pointer
 from pagefill.backends.triton.device.rows import Item, Packed
-from pagefill.kernels.schedule.language import inline, within
-from pagefill.kernels.schedule.words import HEADER, RECORD, SIGHT
+from pagefill.jit.triton_language import inline, within
+from pagefill.planner.stages.words import HEADER, RECORD, SIGHT
 
 
 @inline

@@ -9,8 +9,8 @@ from pagefill.backends.triton.device.args import Args, number_at, pointer
 from pagefill.backends.triton.device.keys import Places, load_scales, load_values
 from pagefill.backends.triton.device.rows import Item, Packed
 from pagefill.backends.triton.device.scores import LOG2E, multiplier
-from pagefill.kernels.schedule.language import inline
-from pagefill.kernels.schedule.words import PART, RECORD
+from pagefill.jit.triton_language import inline
+from pagefill.planner.stages.words import PART, RECORD
 
 LN2 = tl.constexpr(math.log(2))
 NO_PEAK = tl.constexpr(-3e38)

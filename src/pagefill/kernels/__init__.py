@@ -1,1 +1,0 @@
-"""Triton kernels that serve every GPU backend. Importing a module here imports Triton."""

@@ -1,0 +1,150 @@
+"""Gather, write and merge in PyTorch operators. The Triton kernels of `on_gpu` mean the same."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from pagefill.spec.cache import Cache, as_bits
+from pagefill.spec.masking import FAR
+from pagefill.spec.scales import SMALLEST_SCALE, Written
+from pagefill.spec.table import Table
+
+
+def gather_indices(
+    table: Table, cache: Cache, capacity: int, mark_bad: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """int32 `slots` `[capacity]` and `starts` `[B + 1]`: key j of request b is in `slots[starts[b] + j]`.
+
+    A key whose entry is bad, and a row that is not in use, have slot -1. A request whose length is bad has no
+    rows, and one that ends past `capacity` has -1 in those that it has. With `mark_bad`, there are B more
+    rows, and either kind of request has exactly one, of slot -1.
+    """
+    firsts, lengths, good = key_spans(table, cache)
+    good &= lengths.cumsum(0) <= capacity
+    lengths = lengths.where(good, 1) if mark_bad else lengths
+    starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    slots = torch.full([capacity + table.requests * mark_bad], -1, dtype=torch.int32, device=starts.device)
+
+    request = torch.repeat_interleave(lengths * good)
+    key = torch.arange(len(request), device=starts.device) - ((lengths * good).cumsum(0) - lengths)[request]
+    keys_an_entry = table.keys_an_entry(cache.page_size)
+    if table.entries is None:
+        entry = firsts[request] + key
+    elif table.form == "page_list":
+        entry = table.entries[firsts[request] + key // keys_an_entry].long()
+    else:
+        entry = table.entries[firsts[request], key // keys_an_entry].long()
+    found = (entry >= 0) & (entry < cache.slots // keys_an_entry)
+    slots[starts[request] + key] = (entry * keys_an_entry + key % keys_an_entry).where(found, -1).int()
+    return slots, starts.clamp(max=2**31 - 1).int()
+
+
+def key_spans(table: Table, cache: Cache) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each request's first row, entry or slot; its length, or 0 if bad; and whether it is good."""
+    keys_an_entry = table.keys_an_entry(cache.page_size)
+    height = cache.slots if table.entries is None else table.entries.shape[0]
+    starts = torch.arange(height, device="cpu") if table.starts is None else table.starts.long()
+    if table.entries is None or table.form == "page_list":
+        firsts, stops = starts[:-1], starts[1:]
+        good, rooms = (firsts >= 0) & (firsts <= stops) & (stops <= height), (stops - firsts) * keys_an_entry
+    else:
+        firsts, rooms = starts, torch.full_like(starts, table.entries.shape[1] * keys_an_entry)
+        good = (firsts >= 0) & (firsts < height)
+
+    lengths = rooms if table.kv_lens is None else table.kv_lens.long()
+    if (last := table.last_page_lens) is not None:
+        good &= (rooms == 0) | ((last >= 1) & (last <= keys_an_entry))
+        lengths = (rooms - keys_an_entry + last).where(rooms != 0, 0)
+    good &= (lengths >= 0) & (lengths <= rooms) & (lengths < FAR)
+    return firsts, lengths.where(good, 0), good
+
+
+def row_copier(
+    cache: Cache, has_v: bool, slots: torch.Tensor, starts: torch.Tensor, dtype: torch.dtype
+) -> Callable[..., None]:
+    """`gather_rows` as a function of `(k, v, k_out, v_out)`, for many layers. The outputs have `dtype`."""
+    return lambda k, v, k_out, v_out: gather_rows(cache, k, v, slots, starts, k_out, v_out)
+
+
+def gather_rows(
+    cache: Cache,
+    k: torch.Tensor,
+    v: torch.Tensor | None,
+    slots: torch.Tensor,
+    starts: torch.Tensor,
+    k_out: torch.Tensor,
+    v_out: torch.Tensor | None,
+) -> None:
+    """Copy slot `slots[r]` to row r of the contiguous `k_out` and `v_out`, up to the last of `starts`.
+
+    A slot that is not in the pool gives NaN. An FP8 cache may be widened to 16 bits; no scale is applied.
+    """
+    slots = slots[: max(int(starts.max()), 0)]
+    good = (slots >= 0) & (slots < cache.slots)
+    for source, out, is_v in ((k, k_out, False), (v, v_out, True)):
+        if source is None or out is None:
+            continue
+        view, index = _by_slot(source, cache, slots[good], is_v)
+        lines = view[index].view(cache.dtype).reshape(-1, *out.shape[1:]).to(out.dtype)
+        rows = as_bits(out[: len(slots)])
+        rows[good] = as_bits(lines)
+        rows[~good] = as_bits(lines.new_full([1], math.nan))
+
+
+@torch.inference_mode()  # the caches may have been made in that mode
+def write(cache: Cache, k: Written, v: Written | None, slots: torch.Tensor, compute_scales: bool) -> None:
+    """Store token t in slot `slots[t]`, unless that is negative. With `compute_scales`, fill the scales."""
+    # Of tokens that share a slot the last is kept, since threads would race to store them.
+    slots, tokens = slots.long().sort(stable=True)
+    kept = (slots >= 0) & (slots.diff(append=slots.new_full([1], -1)) != 0)
+    slots, tokens = slots[kept], tokens[kept]
+    largest = torch.finfo(cache.dtype).max
+    for side, is_v in ((k, False), (v, True)):
+        if side is None:
+            continue
+        new, target, scale = side
+        value = as_bits(new)[tokens].view(new.dtype)
+        if scale is not None or new.dtype != cache.dtype:
+            value = value.float()
+            if isinstance(scale, torch.Tensor):
+                place = slots // cache.page_size, slots % cache.page_size
+                if compute_scales:
+                    peak = value.nan_to_num(0, 0, 0).abs().amax(-1)
+                    scale[place] = divisor = (peak / largest).clamp(min=SMALLEST_SCALE)
+                else:
+                    divisor = scale[place]
+                value = value / divisor[..., None]
+            elif scale is not None:
+                value = value / scale
+            value = value.clamp(-largest, largest).to(cache.dtype)
+        view, index = _by_slot(target, cache, slots, is_v)
+        view[index] = as_bits(value).reshape(-1, *view.shape[len(index) :])
+
+
+@torch.inference_mode()
+def merge(outs: Sequence[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
+    """Fill `out` and the contiguous `lse` from the parts and their stacked `lses`. `out` may be a part."""
+    peak = lses.amax(0)
+    peak = peak.where(peak != -math.inf, 0)
+    weights = (lses - peak).exp()
+    total = weights.sum(0)
+    joined = torch.zeros_like(out, dtype=torch.float32)
+    for part, part_lse, weight in zip(outs, lses[..., None], weights[..., None], strict=True):
+        joined += weight * part.where(part_lse != -math.inf, 0)
+    out.copy_(joined / total.where(total != 0, 1)[..., None])
+    lse.copy_(peak + total.log())
+
+
+def _by_slot(
+    tensor: torch.Tensor, cache: Cache, slots: torch.Tensor, is_v: bool
+) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+    """A view of the bits of K or V, and an index into its leading axes that picks `slots`, head by head."""
+    bits, page, row = as_bits(tensor), slots // cache.page_size, slots % cache.page_size
+    if cache.layout == "slots":
+        return bits, (slots,)
+    if cache.layout == "paged":
+        return bits, (page, row)
+    if is_v:
+        return bits.permute(0, 2, 4, 1, 3), (page, row // bits.shape[4], row % bits.shape[4])
+    return bits.permute(0, 3, 1, 2, 4), (page, row)

@@ -1,0 +1,83 @@
+"""Writes each token's sight and extent, as far as they are ranges. `bits` adds the rest."""
+
+import triton.language as tl
+
+from pagefill.jit.triton_language import clip, inline, kernel, read, read_flags
+from pagefill.planner.stages.ranges import join_sinks, tidy
+from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, RULE, SIGHT, find_request
+
+
+@inline
+def count_flags(flags: tl.tensor, stride: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+    total = tl.zeros_like(length)
+    for first in range(0, tl.max(length, 0), 128):
+        index = first + tl.arange(0, 128)[None, :]
+        row = read_flags(flags, (start[:, None] + index) * stride, index < length[:, None])
+        total += tl.sum(row.to(tl.int32), 1)
+    return total
+
+
+@kernel
+def describe_sights(
+    plan: tl.tensor,
+    requests: tl.tensor,
+    extents: tl.tensor,
+    count: tl.int32,
+    tokens: tl.int32,
+    sights_at: tl.int32,
+    rule: tl.int32,
+    data: tl.int64,
+    data_stride: tl.int64,
+    data_row_stride: tl.int64,
+    left: tl.int32,
+    right: tl.int32,
+    sinks: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    b = find_request(requests, count, REQUEST.Q_START, token)
+    request = requests + b * REQUEST.WORDS
+    q_len = tl.load(request + REQUEST.Q_LEN)
+    kv_len = tl.load(request + REQUEST.KV_LEN)
+    i = token - tl.load(request + REQUEST.Q_START)
+    sound = (b < count) & (tl.load(request + REQUEST.FLAGGED) == 0)
+    tree = sound & (rule == RULE.TREE_MASK)
+    masked = sound & (rule == RULE.MASK)
+    ranged = sound & (rule == RULE.KEY_RANGES)
+
+    prefix = kv_len - q_len
+    row = tl.load(request + REQUEST.MASK) + i * tl.where(tree, q_len, kv_len)
+    depth = count_flags(data, data_stride, row, tl.where(tree, q_len, 0)) - 1
+    position = tl.where(sound, prefix + tl.where(tree, depth, i), 0)
+
+    # The rule's own range. A mask has none, but counts as solid throughout until `bits` finds a hole.
+    rule_start = clip(read(data, token * data_row_stride, ranged), 0, kv_len)
+    rule_stop = read(data, token * data_row_stride + data_stride, ranged)
+    rule_stop = clip(tl.where(tree, prefix, tl.where(masked, kv_len, rule_stop)), 0, kv_len)
+    start, stop = tidy(tl.maximum(rule_start, position - left), tl.minimum(rule_stop, position + 1 + right))
+    sink_start, sink_stop = tidy(rule_start, tl.minimum(rule_stop, sinks))
+    solid_start, solid_stop = join_sinks(sink_start, sink_stop, start, stop)
+    start, stop = tidy(start, tl.where(masked, 0, stop))
+    sink_stop = tl.where(masked, 0, sink_stop)
+
+    word_start = tl.where(tree, rule_stop // 32, 0)
+    word_stop = tl.where(tree | masked, tl.cdiv(kv_len, 32), 0)
+    offset = tl.where(tree | masked, row // 32 + 2 * token - word_start, 0)
+
+    kept = token < tokens
+    sight = plan + sights_at + token * SIGHT.WORDS
+    tl.store(sight + SIGHT.POSITION, position, kept)
+    tl.store(sight + SIGHT.START, start, kept)
+    tl.store(sight + SIGHT.STOP, stop, kept)
+    tl.store(sight + SIGHT.SINK_START, sink_start, kept)
+    tl.store(sight + SIGHT.SINK_STOP, sink_stop, kept)
+    tl.store(sight + SIGHT.WORD_START, word_start, kept)
+    tl.store(sight + SIGHT.WORD_STOP, word_stop, kept)
+    tl.store(sight + SIGHT.OFFSET, offset, kept)
+    extent = extents + token * EXTENT.WORDS
+    tl.store(extent + EXTENT.REQUEST, b, kept)
+    tl.store(extent + EXTENT.SINK_STOP, sink_stop, kept)
+    tl.store(extent + EXTENT.START, tl.where(start < stop, start, FAR), kept)
+    tl.store(extent + EXTENT.STOP, stop, kept)
+    tl.store(extent + EXTENT.SOLID_START, solid_start, kept)
+    tl.store(extent + EXTENT.SOLID_STOP, solid_stop, kept)

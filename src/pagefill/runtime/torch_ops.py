@@ -1,0 +1,255 @@
+"""The operators in `torch.ops.pagefill`. The public calls go through them while they are being traced.
+
+`attention` and `gather` are composite: each becomes a pure operator for what layers share, recorded once a
+trace, and one that does a layer's work. No argument is named `out`, which the compiler treats specially.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefill import env
+from pagefill.api.merge import join
+from pagefill.api.write import store
+from pagefill.jit.streams import current_place, is_capturing, made_current
+from pagefill.jit.torch_library import once_a_trace, operator, source_digest
+from pagefill.planner.validation import check_table
+from pagefill.runtime import batch_state, dispatch
+from pagefill.runtime.gather_indices import Indices, Route, checked_route, fresh_indices, key_bound, no_bound
+from pagefill.runtime.gather_path import copy_rows, empty_rows
+from pagefill.runtime.memo import checked
+from pagefill.runtime.traced_plans import Plans, empty_plans, make_plans, planned_batch, traced_setting
+from pagefill.spec.cache import Cache
+from pagefill.spec.checks import Keywords, check_batch, describe_call, describe_pool, on_device, split_scale
+from pagefill.spec.problem import Problem
+from pagefill.spec.scales import Scale
+from pagefill.spec.table import Table
+
+_RELEASE = source_digest()
+
+
+class Options(NamedTuple):
+    """`attention`'s keywords in types that operators take. A scale is a tensor, a number or neither."""
+
+    causal: bool
+    scale: float | None
+    left: int
+    right: int
+    sink_tokens: int
+    softcap: float | None
+    sink_logits: Tensor | None
+    alibi_slopes: Tensor | None
+    q_scale: Tensor | None
+    q_number: float | None
+    k_scale: Tensor | None
+    k_number: float | None
+    v_scale: Tensor | None
+    v_number: float | None
+    invariant: bool
+    backend: str
+    path: str
+    release: str
+    """Unread. torch caches compiled graphs by their arguments, and a plan's size may change with pagefill."""
+
+    def keywords(self, out: Tensor | None = None, return_lse: bool = False) -> Keywords:
+        return Keywords(
+            self.causal, self.scale, (int(self.left), int(self.right)), int(self.sink_tokens), self.softcap,
+            self.sink_logits, self.alibi_slopes, _either(self.q_scale, self.q_number),
+            _either(self.k_scale, self.k_number), _either(self.v_scale, self.v_number),
+            out, return_lse, self.invariant, self.backend, self.path,
+        )  # fmt: skip
+
+
+def traced_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, given: Keywords
+) -> tuple[Tensor, Tensor | None]:
+    """The part of `attention` that the compiler reads as Python."""
+    scales = {name: on_device(getattr(given, name), q) for name in ("q_scale", "k_scale", "v_scale")}
+    given = given._replace(**scales)  # type: ignore[arg-type]
+    problem, numbers = describe_call(q, k_cache, v_cache, table, given)
+    check_batch(table, q.shape[0], problem)
+    out = given.out
+    if out is None:
+        out = q.new_empty(q.shape[0], q.shape[1], problem.cache.value_size, dtype=problem.out_dtype)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if given.return_lse else None
+    left, right = (-1, -1) if given.window is None else given.window
+    options = Options(
+        given.causal, numbers.scale, left, right, given.sink_tokens, numbers.softcap,
+        given.sink_logits, given.alibi_slopes,
+        *split_scale(given.q_scale), *split_scale(given.k_scale), *split_scale(given.v_scale),
+        given.invariant, given.backend, given.path, _RELEASE,
+    )  # fmt: skip
+    torch.ops.pagefill.attention(
+        q=q, k_cache=k_cache, v_cache=v_cache, output=out, lse=lse, **table._asdict(), **options._asdict()
+    )
+    return out, lse
+
+
+@operator("output", "lse", composite=True)
+def attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Table,
+    options: Options,
+    output: Tensor,
+    lse: Tensor | None,
+) -> None:
+    table = _on(q.device, table)
+    problem = _problem(q, k_cache, v_cache, table, options, output.dtype)
+    facts = (table.max_kv_tokens, options.backend, options.path, problem, q.shape[0])
+    plans = once_a_trace(
+        _tensors(table), facts, lambda: plan(q, k_cache, v_cache, table, options, output.dtype)
+    )
+    attend(q, k_cache, v_cache, table, options, list(plans), output, lse)
+
+
+@operator()
+def plan(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, options: Options, out_dtype: torch.dtype
+) -> Plans:
+    """Of `q` and the caches, only shapes and types are used."""
+    problem = _problem(q, k_cache, v_cache, table, options, out_dtype)
+    return make_plans(traced_setting(problem, options.backend, options.path), table, q.shape[0])
+
+
+@plan.fake
+def _(q: Tensor, table: Table, options: Options, **rest: Any) -> Plans:
+    problem = _problem(q=q, table=table, options=options, **rest)
+    return empty_plans(traced_setting(problem, options.backend, options.path), table, q.shape[0])
+
+
+@operator("output", "lse")
+def attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Table,
+    options: Options,
+    plans: list[Tensor],
+    output: Tensor,
+    lse: Tensor | None,
+) -> None:
+    keywords = options.keywords(output, lse is not None)
+    problem = checked(q, k_cache, v_cache, table, keywords).setting.problem
+    batch = planned_batch(traced_setting(problem, options.backend, options.path), table, q.shape[0], plans)
+    dispatch.attend(q, k_cache, v_cache, batch, keywords, lse)
+
+
+@operator(composite=True)
+def gather(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Tensor, Tensor]:
+    table, cache = _on(k_cache.device, table), describe_pool(k_cache, v_cache, table)
+    facts = (table.max_kv_tokens, table.form, table.run, cache.pages, cache.page_size)
+    slots, starts = once_a_trace(_tensors(table), facts, lambda: gather_indices(k_cache, v_cache, table))
+    return *gather_rows(k_cache, v_cache, slots, starts), starts
+
+
+@operator()
+def gather_indices(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Tensor]:
+    """Of the caches, only shapes are used."""
+    cache, device = describe_pool(k_cache, v_cache, table), k_cache.device
+    with made_current(device):
+        if device.type == "cpu" or (env.checks_tables() and not is_capturing(current_place(device))):
+            check_table(table, None, cache, None)
+        slots, starts = fresh_indices(
+            table, cache, checked_route(Route("helper", _bound(table, cache), True), table)
+        )
+    return slots, starts
+
+
+@gather_indices.fake
+def _(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Tensor]:
+    rows = _bound(table, describe_pool(k_cache, v_cache, table)) + table.requests
+    return k_cache.new_empty(rows, dtype=torch.int32), k_cache.new_empty(
+        table.requests + 1, dtype=torch.int32
+    )
+
+
+@operator()
+def gather_rows(
+    k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Without `v_cache`, V is empty."""
+    cache = describe_pool(k_cache, v_cache, None)
+    with made_current(k_cache.device):
+        k, v = copy_rows(cache, k_cache, v_cache, Indices(slots, starts), cache.dtype)
+    return k, k.new_empty(0) if v is None else v
+
+
+@gather_rows.fake
+def _(k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    cache = describe_pool(k_cache, v_cache, None)
+    k, v = empty_rows(cache, k_cache, v_cache, slots.shape[0], cache.dtype)
+    return k, k.new_empty(0) if v is None else v
+
+
+@operator("k_cache", "v_cache", "k_computed", "v_computed")
+def write_kv(
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor,
+    k_scale: Tensor | None,
+    k_number: float | None,
+    v_scale: Tensor | None,
+    v_number: float | None,
+    k_computed: Tensor | None,
+    v_computed: Tensor | None,
+) -> None:
+    if k_computed is None:
+        store(k, v, k_cache, v_cache, slots, _either(k_scale, k_number), _either(v_scale, v_number), False)
+    else:
+        store(k, v, k_cache, v_cache, slots, k_computed, v_computed, True)
+
+
+@operator("output", "lse")
+def merge(outs: list[Tensor], lses: Tensor, output: Tensor, lse: Tensor) -> None:
+    join(outs, lses, output, lse)
+
+
+@operator()
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    with made_current(device):
+        batch_state.refuse_capture("A table or scale", current_place(device))
+        return batch_state.upload(tensor, device)
+
+
+@upload.fake
+def _(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.new_empty(tensor.shape, device=device)
+
+
+attend.fake(lambda **arguments: None)
+write_kv.fake(lambda **arguments: None)
+merge.fake(lambda **arguments: None)
+
+
+def _problem(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, options: Options, out_dtype: torch.dtype
+) -> Problem:
+    return describe_call(q, k_cache, v_cache, table, options.keywords())[0]._replace(out_dtype=out_dtype)
+
+
+def _on(device: torch.device, table: Table) -> Table:
+    def moved(field: Any) -> Any:
+        if not isinstance(field, Tensor) or field.device == device:
+            return field
+        return once_a_trace([field], device, lambda: upload(field, device))
+
+    return Table._make(map(moved, table))
+
+
+def _tensors(table: Table) -> list[Tensor | None]:
+    return [field if isinstance(field, Tensor) else None for field in table]
+
+
+def _bound(table: Table, cache: Cache) -> int:
+    if (bound := key_bound(table, cache)) is None:
+        raise no_bound("a compiled gather")
+    return bound
+
+
+def _either(tensor: Tensor | None, number: float | None) -> Scale | None:
+    return number if tensor is None else tensor

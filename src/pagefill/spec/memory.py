@@ -1,0 +1,67 @@
+"""Checks on where tensors lie in memory."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from pagefill.errors import PagefillError, refusal
+from pagefill.spec.cache import VECTOR_BYTES
+
+
+def alignment(*tensors: torch.Tensor) -> int:
+    """A power of two, up to 16, that divides the address of every row (last axis) of each tensor."""
+    bits = VECTOR_BYTES
+    for tensor in tensors:
+        bits |= tensor.data_ptr()
+        for stride in tensor.stride()[:-1]:
+            bits |= stride * tensor.element_size()
+    return bits & -bits
+
+
+def extent(tensor: torch.Tensor, first_axis: int = 0) -> int:
+    """The bytes from a tensor's first element to the end of its last, over the axes from `first_axis` on."""
+    return _reach(zip(tensor.stride()[first_axis:], tensor.shape[first_axis:], strict=True)) * tensor.itemsize
+
+
+def require_writable(name: str, tensor: torch.Tensor, others: Mapping[str, object]) -> None:
+    """Refuse a destination whose elements share memory with each other, or with a tensor among `others`."""
+    reach = 1
+    for stride, size in [] if tensor.is_contiguous() else _axes(tensor):
+        if stride < reach:
+            raise refusal(name, f"strided {list(tensor.stride())}", "elements that do not overlap")
+        reach += (size - 1) * stride
+    for other_name, other in others.items():
+        if isinstance(other, torch.Tensor) and may_overlap(tensor, other):
+            raise PagefillError(f"{name} shares memory with {other_name}; expected memory of its own")
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """False if two tensors surely share no byte. Slices of one buffer that interleave evenly share none."""
+    a_storage, b_storage = a.untyped_storage(), b.untyped_storage()
+    if not -b_storage.nbytes() < b_storage.data_ptr() - a_storage.data_ptr() < a_storage.nbytes():
+        return False
+    if a.device != b.device or a.numel() == 0 or b.numel() == 0:
+        return False
+    a_axes, b_axes = ([(stride * t.itemsize, size) for stride, size in _axes(t) if stride] for t in (a, b))
+    gap = b.data_ptr() - a.data_ptr()
+    a_bytes, b_bytes = _reach(a_axes) - 1 + a.itemsize, _reach(b_axes) - 1 + b.itemsize
+    if gap >= a_bytes or -gap >= b_bytes:
+        return False
+    for period in {stride for stride, _ in a_axes + b_axes}:
+        # Modulo the period, the axes that step by whole periods vanish and each tensor is one interval.
+        a_bytes = _reach(axis for axis in a_axes if axis[0] % period) - 1 + a.itemsize
+        b_bytes = _reach(axis for axis in b_axes if axis[0] % period) - 1 + b.itemsize
+        if a_bytes <= gap % period <= period - b_bytes:
+            return False
+    return True
+
+
+def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """(stride, size) of the axes that have several elements, innermost first."""
+    return sorted(
+        (stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
+    )
+
+
+def _reach(axes: Iterable[tuple[int, int]]) -> int:
+    return 1 + sum(max(size - 1, 0) * stride for stride, size in axes)

@@ -1,0 +1,227 @@
+"""Which backend and path run, and what the layers of a batch share."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import pagefill
+from api_support import keywords_of, problem_of
+from cases import E4M3, Case, build
+from pagefill import Batch, PagefillError, backends
+from pagefill.jit import streams
+from pagefill.kv import on_cpu
+from pagefill.planner.host import CpuPlanner
+from pagefill.runtime import dispatch, path_choice
+from pagefill.runtime import memo as calls
+
+SMALL = Case(requests=[(3, 40), (1, 9)])
+
+
+def counting(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def layer(call, batch, **keywords):
+    return pagefill.attention(call.q, call.k_cache, call.v_cache, batch, **keywords)
+
+
+def test_status_names_every_backend():
+    status = backends.status()
+    assert set(status) == {"hopper", "triton", "cpu"}
+    assert status["cpu"] is None
+    assert (status["triton"] is None) == torch.cuda.is_available()
+
+
+def test_explain_says_what_would_run_and_runs_nothing(backend, path):
+    call = build(SMALL, backend.device)
+    batch = call.batch()
+    said = pagefill.explain(call.q, call.k_cache, call.v_cache, batch, backend=backend.name, path=path)
+    assert (said.backend, said.path) == (backend.name, path)
+    assert said.gather_route == ("helper" if path == "gather" else None)
+    assert all(part in str(said) for part in (said.backend, said.path, said.build, said.reason))
+    assert batch._derived == {}
+
+
+def test_fifteen_layers_plan_once(backend, path):
+    call = build(SMALL, backend.device)
+    batch, keywords = call.batch(), {"path": path, "backend": backend.name}
+    setting = calls.checked(call.q, call.k_cache, call.v_cache, batch._table, keywords_of(**keywords)).setting
+    kernels = pagefill.runtime.gather_indices.kernels_for(backend.device)
+    with (
+        counting(type(setting.direct.planner), "plan") as plan,
+        counting(kernels, "gather_indices") as indices,
+    ):
+        for number in range(15):
+            pagefill.attention(
+                call.q,
+                call.k_cache.clone(),
+                call.v_cache.clone(),
+                batch,
+                scale=0.1 + number / 100,
+                **keywords,
+            )
+        assert (plan.call_count, indices.call_count) == (1, path == "gather")
+        for _ in range(2):
+            layer(call, batch, window=(7, 0), **keywords)
+        assert (plan.call_count, indices.call_count) == (2, path == "gather")
+        layer(call, call.batch(), **keywords)
+        assert plan.call_count == 3
+
+
+def test_each_stream_and_capture_plans_for_itself(path, monkeypatch):
+    call = build(SMALL, "cpu")
+    batch, places = call.batch(), [(0, 0, None), (0, 7, None), (0, 7, 1), (0, 7, 2)]
+    with counting(CpuPlanner, "plan") as plan, counting(on_cpu, "gather_indices") as indices:
+        for now in places * 2:
+            monkeypatch.setattr(dispatch, "place_of", lambda index, now=now: now)
+            layer(call, batch, path=path)
+    assert (plan.call_count, indices.call_count) == (4, 4 * (path == "gather"))
+
+
+def test_the_capture_id_is_asked_for_only_in_a_capture(monkeypatch):
+    def query(stream, status, number, *rest):
+        number._obj.value = 2**40 + stream.value
+        return 0
+
+    state = {
+        "_cuda_getDevice": 1,
+        "_cuda_getCurrentRawStream": 2**33,
+        "_cuda_isCurrentStreamCapturing": False,
+    }
+    for name in state:
+        monkeypatch.setattr(torch._C, name, lambda *_, name=name: state[name], raising=False)
+    monkeypatch.setattr(streams, "_capture_query", lambda: query)
+    assert (streams.place_of(0), streams.place_of(1)) == (None, (1, 2**33, None))
+    state["_cuda_isCurrentStreamCapturing"] = True
+    assert streams.place_of(1) == (1, 2**33, 2**40 + 2**33)
+
+
+def test_no_tokens_need_no_plan(backend, path):
+    call = build(Case(requests=[(0, 20)]), backend.device)
+    batch = call.batch()
+    out, lse = layer(call, batch, return_lse=True, backend=backend.name, path=path)
+    assert (out.shape, lse.shape, batch._derived) == ((0, 4, 64), (0, 4), {})
+
+
+def test_the_check_switch_reads_the_table_at_every_call(backend, monkeypatch):
+    call = build(SMALL, backend.device)
+    batch = call.batch()
+    layer(call, batch, backend=backend.name)
+    call.table["block_table"][1, 0] = 999
+    monkeypatch.setenv("PAGEFILL_CHECK", "1")
+    with pytest.raises(PagefillError, match=r"block_table\[1, 0\] is 999, in request 1"):
+        layer(call, batch, backend=backend.name)
+
+
+def test_remembered_checks_are_bounded(monkeypatch):
+    monkeypatch.setattr(calls, "MOST_CALLS", 4)
+    call = build(SMALL, "cpu")
+    for number in range(10):
+        layer(call, call.batch(), scale=3.0 + number)
+    assert 0 < len(calls._calls) <= 4
+
+
+MANY, VERY_MANY = path_choice.LEAST_ROWS_A_KEY, path_choice.LEAST_ROWS_TO_ARRANGE
+
+
+def preference(changes, keywords, tokens, bound, arranged=False, device="cuda"):
+    call = build(SMALL.but(**changes), "cpu")  # two requests, and a group of two
+    table = call.batch()._table._replace(max_kv_tokens=bound)
+    problem = problem_of(call, table, **keywords)
+    return path_choice.prefers_gather(problem._replace(device=torch.device(device)), table, tokens, arranged)
+
+
+@pytest.mark.parametrize(
+    ("changes", "keywords", "tokens", "bound", "gathers"),
+    [
+        ({"page_size": 1}, {}, MANY, MANY, True),
+        ({"cache_dtype": E4M3}, {}, MANY, MANY, True),
+        ({"form": "token_table"}, {}, MANY, MANY, True),
+        ({"form": "token_table", "run": 16}, {}, MANY, MANY, False),
+        ({"form": "token_table", "run": 16, "layout": "slots"}, {}, MANY, MANY, False),
+        ({"form": "token_table", "run": 16, "page_size": 4}, {}, MANY, MANY, True),
+        ({"form": "token_table", "run": 12}, {}, MANY, MANY, True),
+        ({}, {}, MANY, MANY, False),
+        ({"dtype": E4M3}, {}, VERY_MANY, VERY_MANY, False),
+        ({"form": "varlen", "layout": "slots"}, {}, MANY, MANY, False),
+        ({"page_size": 1}, {}, MANY - 1, MANY, False),
+        ({"page_size": 1}, {}, MANY, None, False),
+        ({"page_size": 1}, {}, MANY, MANY * path_choice.MOST_KEYS_A_TOKEN + 1, False),
+        ({"page_size": 1}, {}, 2**28, path_choice.MOST_SCRATCH_BYTES // 512 + 1, False),
+        ({"page_size": 1}, {"window": (9, 0)}, MANY, MANY, False),
+        ({"page_size": 1}, {"invariant": True}, MANY, MANY, False),
+    ],
+    ids=str,
+)
+def test_the_rule_of_auto(changes, keywords, tokens, bound, gathers):
+    assert preference(changes, keywords, tokens, bound)[0] == gathers
+    assert not preference(changes, keywords, tokens, bound, device="cpu")[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "keywords", "tokens", "bound", "gathers", "reason"),
+    [
+        ({}, {}, VERY_MANY, VERY_MANY, True, "V needs arranging"),
+        ({"form": "varlen", "layout": "slots"}, {}, VERY_MANY, VERY_MANY, True, "V needs arranging"),
+        ({"page_size": 1}, {}, MANY, MANY, True, "runs of 1"),
+        ({}, {}, VERY_MANY - 1, VERY_MANY, False, "too few query rows"),
+        ({}, {}, VERY_MANY, None, False, "needs max_kv_tokens"),
+        ({}, {}, VERY_MANY, VERY_MANY * path_choice.MOST_KEYS_A_TOKEN + 1, False, "too large"),
+        ({}, {"window": (9, 0)}, VERY_MANY, VERY_MANY, False, "no query sees"),
+        ({}, {"invariant": True}, VERY_MANY, VERY_MANY, False, "invariant"),
+    ],
+    ids=str,
+)
+def test_the_rule_of_auto_where_v_is_arranged(changes, keywords, tokens, bound, gathers, reason):
+    found, why = preference({"dtype": E4M3, **changes}, keywords, tokens, bound, arranged=True)
+    assert found == gathers and reason in why
+
+
+TOKEN_PAGES = SMALL.but(dtype=E4M3, form="page_list_full", page_size=1)
+
+
+def test_only_hopper_arranges_v_and_so_reuses_no_page_list(backend):
+    route = build(TOKEN_PAGES, backend.device).explain(backend, "gather").gather_route
+    assert route == ("helper" if backend.name == "hopper" else "reuse")
+
+
+def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch):
+    monkeypatch.setattr(backends.load("cpu"), "arranges_values", lambda problem: not problem.latent)
+    call = build(TOKEN_PAGES, "cpu")
+    batch = call.batch()
+    problem = problem_of(call, batch._table)
+    found = []
+    with counting(CpuPlanner, "plan") as plan, counting(backends.load("cpu"), "kernel_for") as kernel_for:
+        for latent in (False, True):
+            setting = path_choice.Setting(problem._replace(latent=latent), "cpu", "gather", 16)
+            chosen = path_choice.choose(setting, batch._table, len(call.q))
+            dispatch.kept_plan(batch, setting, chosen, len(call.q), streams.HOST)
+            found.append((kernel_for.call_args.args[0].arranged, chosen.route.name))
+    assert found == [(True, "helper"), (False, "reuse")]
+    assert plan.call_count == 2
+
+
+def test_auto_gathers_what_the_backend_cannot_read_in_place(monkeypatch):
+    kernel_for = backends.load("cpu").kernel_for
+
+    def choosy(problem, source):
+        if problem.cache.layout != "slots":
+            raise PagefillError("k_cache has pages")
+        return kernel_for(problem, source)
+
+    monkeypatch.setattr(backends.load("cpu"), "kernel_for", choosy)
+    monkeypatch.setattr(calls, "_calls", {})
+    monkeypatch.setattr(calls, "setting_for", path_choice.Setting)
+    k, batch = torch.ones(2, 4, 1, 8), Batch.from_block_table([0, 1], [[1]], [3])
+    assert pagefill.explain(k[0, :1], k, k, batch).path == "gather"
+    with pytest.raises(PagefillError, match="k_cache has pages"):
+        pagefill.explain(k[0, :1], k, k, batch, path="direct")
+
+
+def test_a_latent_cache_is_gathered_once():
+    call = build(SMALL.but(layout="latent", value_size=32), "cpu")
+    with counting(on_cpu, "gather_rows") as rows:
+        out = layer(call, call.batch(), path="gather")
+    assert [arguments.args[2] for arguments in rows.call_args_list] == [None]
+    torch.testing.assert_close(out, layer(call, call.batch(), path="direct"))

@@ -1,0 +1,208 @@
+"""Decodes plans, and judges them against the visibility of every key, worked out by brute force."""
+
+import contextlib
+import heapq
+from collections import defaultdict, deque
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+import triton_support
+from api_support import moved
+from pagefill.planner import plan_format
+from pagefill.planner.plan_format import FLAGGED, WHOLE, Header, Merge, Record, Sight
+from pagefill.planner.stages.balance import COST
+
+
+def on_device(value):
+    """`value` where the kernels run, with the same strides."""
+    if not isinstance(value, torch.Tensor) or value.device.type == triton_support.DEVICE.type:
+        return value
+    return moved(value, triton_support.DEVICE)
+
+
+@contextlib.contextmanager
+def fenced(inputs):
+    """Fails an interpreted kernel that reads outside `inputs` and its arguments, or writes outside those."""
+    arguments = []
+
+    def span(tensor):
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * (
+            tensor.numel() > 0
+        )
+
+    def spans(values):
+        return [span(value) for value in values if isinstance(value, torch.Tensor)]
+
+    def launch(executor, *args, launch=interpreter.GridExecutor.__call__, **keywords):
+        arguments[:] = spans(args)
+        return launch(executor, *args, **keywords)
+
+    def guard(name, mask_at, also):
+        access = getattr(interpreter.InterpreterBuilder, name)
+
+        def guarded(builder, *args):
+            addresses = args[0].data[args[mask_at].data.astype(bool)][:, None]
+            starts, stops = np.array(arguments + also, np.uint64).T
+            assert ((starts <= addresses) & (addresses < stops)).any(1).all(), "out of bounds"
+            return access(builder, *args)
+
+        return mock.patch.object(interpreter.InterpreterBuilder, name, guarded)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch),
+        guard("create_masked_load", 1, spans(inputs)),
+        guard("create_masked_store", 2, []),
+    ):
+        yield
+
+
+def make_plan(scheduler, table, tokens, packing=None):
+    table = type(table)(*map(on_device, table))
+    packing = packing and type(packing)(*map(on_device, packing))
+    with triton_support.running(), fenced([*table, *(packing or ())]):
+        plan = scheduler.plan(table, tokens, packing)
+    assert plan.dtype == torch.int32 and plan.shape == (scheduler.size(table, tokens),)
+    return plan.cpu().numpy()
+
+
+def _rows(plan, start, count, words, fields):
+    rows = plan[start : start + count * words].reshape(count, words).tolist()
+    return [
+        SimpleNamespace(**{field.name.lower(): row[field] for field in fields}, words=row) for row in rows
+    ]
+
+
+def records(plan):
+    found = _rows(plan, plan_format.HEADER_WORDS, plan[Header.RECORDS], plan_format.RECORD_WORDS, Record)
+    for record in found:
+        record.base = record.words[Record.BASE + 1] << 32 | record.base & 0xFFFFFFFF
+    return found
+
+
+def merges(plan):
+    return _rows(plan, plan[Header.MERGES_AT], plan[Header.MERGES], plan_format.MERGE_WORDS, Merge)
+
+
+def sights(plan, tokens):
+    return _rows(plan, plan[Header.SIGHTS_AT], tokens, plan_format.SIGHT_WORDS, Sight)
+
+
+def keys_in(sight, plan):
+    keys = {*range(sight.start, sight.stop), *range(sight.sink_start, sight.sink_stop)}
+    for word in range(sight.word_start, sight.word_stop):
+        assert sight.offset + word >= 0
+        bits = int(plan[plan[Header.BITS_AT] + sight.offset + word])
+        keys |= {32 * word + bit for bit in range(32) if bits >> bit & 1}
+    return keys
+
+
+def visibility(masking, q_len, kv_len, rule="none", data=None):
+    """The `[q_len, kv_len]` matrix of what is seen, and the queries' positions. `data` is the request's."""
+    prefix = kv_len - q_len
+    position, key = prefix + np.arange(q_len), np.arange(kv_len)
+    allowed = key <= position[:, None] if masking.causal else np.ones((q_len, kv_len), bool)
+    if rule == "mask":
+        allowed = data
+    elif rule == "key_ranges":
+        allowed = (data[:, :1] <= key) & (key < data[:, 1:])
+    elif rule == "tree_mask":
+        position = prefix + data.sum(1) - 1
+        new = key >= prefix
+        allowed[:, new] = data[:, key[new] - prefix]
+        key[new] = position[key[new] - prefix]
+    near = (position[:, None] - masking.left <= key) & (key <= position[:, None] + masking.right)
+    return allowed & (near | (key < masking.sink_tokens) & (masking.sink_tokens > 0)), position
+
+
+def row_tiles(scheduler, plan):
+    """The records of each (first token of the request, first row), checked to be one or one merge's parts."""
+    tiles, listed = defaultdict(list), merges(plan)
+    for record in records(plan):
+        assert record.steps >= 1
+        tiles[record.q_start, record.first_row].append(record)
+    parts = []
+    for pieces in tiles.values():
+        pieces.sort(key=lambda record: record.part)
+        first = pieces[0]
+        assert [r.first_step for r in pieces] == [0, *np.cumsum([r.steps for r in pieces])[:-1]]
+        if len(pieces) == 1:
+            assert first.part in (WHOLE, FLAGGED)
+            continue
+        merge = listed[first.merge]
+        assert (merge.q_start, merge.q_len, merge.first_row) == (first.q_start, first.q_len, first.first_row)
+        assert [r.part for r in pieces] == list(range(merge.first_part, merge.first_part + merge.parts))
+        varying = {"first_step": 0, "steps": 0, "part": 0, "words": 0}
+        assert all(vars(r) | varying == vars(first) | varying for r in pieces)
+        parts += [r.part for r in pieces]
+    assert len(listed) == sum(len(pieces) > 1 for pieces in tiles.values())
+    assert sorted(parts) == list(range(len(parts)))
+    assert len(parts) * scheduler.heads <= (plan_format.partial_slots(scheduler.workers) * scheduler.split)
+    return tiles
+
+
+def check_plan(scheduler, plan, rule, tokens, requests):
+    """Each request has q_len, base, seen, position and flagged. Together they may leave padding tokens."""
+    assert all(plan[at] % 4 == 0 for at in (Header.MERGES_AT, Header.SIGHTS_AT, Header.BITS_AT))
+    assert (
+        plan_format.HEADER_WORDS + plan[Header.RECORDS] * plan_format.RECORD_WORDS <= plan[Header.MERGES_AT]
+    )
+    assert plan[Header.MERGES_AT] + plan[Header.MERGES] * plan_format.MERGE_WORDS <= plan[Header.SIGHTS_AT]
+    tiles = row_tiles(scheduler, plan)
+    padding = SimpleNamespace(q_len=tokens - sum(request.q_len for request in requests), flagged=False)
+    all_sights = sights(plan, tokens) if rule != "none" else []
+    q_start = 0
+    for b, request in enumerate([*requests, padding]):
+        blind = request.flagged or request is padding
+        seen = np.zeros((request.q_len, 0), bool) if blind else request.seen
+        for i, sight in enumerate(all_sights[q_start : q_start + request.q_len]):
+            assert keys_in(sight, plan) == set(np.flatnonzero(seen[i]))
+            assert blind or sight.position == request.position[i]
+        for first_row in range(0, request.q_len * scheduler.group, scheduler.tile_rows):
+            pieces = tiles.pop((q_start, first_row))
+            record = pieces[0]
+            assert (record.part == FLAGGED) == request.flagged
+            assert (record.q_len, record.kv_len) == seen.shape
+            assert (record.request, record.base) == ((0, 0) if blind else (b, request.base))
+            rows = np.arange(first_row, min(first_row + scheduler.tile_rows, request.q_len * scheduler.group))
+            steps = sum(piece.steps for piece in pieces)
+            _check_tile(record, steps, seen[np.unique(rows // scheduler.group)], scheduler.tile_keys, rule)
+        q_start += request.q_len
+    assert not tiles
+
+
+def _check_tile(record, steps, seen, width, rule):
+    key, wanted = np.arange(record.kv_len), seen.any(0)
+    assert 0 <= record.seen_start <= record.seen_stop <= record.kv_len
+    assert 0 <= record.sink_stop <= record.kv_len
+    claimed = (key < record.sink_stop) | ((record.seen_start <= key) & (key < record.seen_stop))
+    assert not (wanted & ~claimed).any()
+    assert rule != "none" or (claimed == wanted).all()
+    ends = [record.sink_stop - 1] * (record.sink_stop > 0)
+    ends += [record.seen_start, record.seen_stop - 1] * (record.seen_stop > 0)
+    assert wanted[ends].all()
+
+    walked = [step if step < record.sink_steps else step + record.gap for step in range(steps)]
+    assert walked == (sorted(set(key[claimed] // width)) or [0])
+    assert 0 <= record.solid_start <= record.solid_stop <= record.kv_len // width
+    assert seen[:, record.solid_start * width : record.solid_stop * width].all()
+
+
+def makespan(scheduler, plan):
+    """When the last worker finishes, merging included, and the mean load if nothing were cut."""
+    listed = records(plan)
+    leading, heads = plan[Header.BY_HEAD], scheduler.heads
+    items = listed[:leading] * heads + [record for record in listed[leading:] for _ in range(heads)]
+    costs = [record.steps + COST.ITEM for record in items]
+    main_items = len(costs) - plan[Header.SIDE_RECORDS] * scheduler.heads
+    queues = deque(costs[:main_items]), deque(costs[main_items:])
+    free = sorted((0, int(worker < plan[Header.SIDE_WORKERS])) for worker in range(scheduler.workers))
+    for _ in costs:
+        time, own = free[0]
+        heapq.heapreplace(free, (time + (queues[own] or queues[1 - own]).popleft(), own))
+    work = sum(record.steps + COST.ITEM * (record.first_step == 0) for record in listed) * scheduler.heads
+    return max(free)[0] + COST.MERGE * bool(plan[Header.MERGES]), work / scheduler.workers
