@@ -18,10 +18,13 @@ LAYERS = [
     {"compat"},
     {"__init__"},
     {"api"},
+    {"runtime"},
     {"backends"},
-    {"kernels", "jit"},
-    {"contents", "problem", "reference", "sight"},
-    {"batch", "cache", "env", "errors", "options", "scales", "table"},
+    {"planner", "kv"},
+    {"jit"},
+    {"reference"},
+    {"spec"},
+    {"env", "errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -61,7 +64,7 @@ def test_imports_point_down():
 
 
 def test_reference_shares_no_logic_with_what_it_judges():
-    assert set(imported_parts(PACKAGE / "reference.py")) <= {"batch", "errors", "table"}
+    assert set(imported_parts(PACKAGE / "reference.py")) <= {"spec", "errors"}
 
 
 def test_import_loads_no_compiler_and_touches_no_gpu(tmp_path):

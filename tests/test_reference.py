@@ -14,7 +14,7 @@ from pagefill import Batch, PagefillError, reference
 SMALL = Case([(7, 40), (0, 3), (5, 2)], padding=1, head_size=16)
 
 
-def sight(q_len, kv_len, rule=None, **options):
+def row_mask(q_len, kv_len, rule=None, **options):
     """What each query sees, drawn as a row of `x` and `.`. One-hot values make the output the weights."""
     q, k, v = torch.zeros(q_len, 1, 1), torch.zeros(kv_len, 1, 1), torch.eye(kv_len)[:, None]
     weights = reference.attention(
@@ -28,23 +28,23 @@ def flags(*rows):
 
 
 def test_what_a_query_sees():
-    assert sight(2, 4) == ["xxx.", "xxxx"]
-    assert sight(3, 2) == ["..", "x.", "xx"]
-    assert sight(2, 3, causal=False) == ["xxx", "xxx"]
-    assert sight(2, 6, window=(1, 5)) == ["...xx.", "....xx"]
-    assert sight(3, 6, window=(0, 1), causal=False) == ["...xx.", "....xx", ".....x"]
-    assert sight(2, 6, window=(1, 0), sink_tokens=2) == ["xx.xx.", "xx..xx"]
-    assert sight(2, 2, window=(0, 0), sink_tokens=2) == ["x.", "xx"]
+    assert row_mask(2, 4) == ["xxx.", "xxxx"]
+    assert row_mask(3, 2) == ["..", "x.", "xx"]
+    assert row_mask(2, 3, causal=False) == ["xxx", "xxx"]
+    assert row_mask(2, 6, window=(1, 5)) == ["...xx.", "....xx"]
+    assert row_mask(3, 6, window=(0, 1), causal=False) == ["...xx.", "....xx", ".....x"]
+    assert row_mask(2, 6, window=(1, 0), sink_tokens=2) == ["xx.xx.", "xx..xx"]
+    assert row_mask(2, 2, window=(0, 0), sink_tokens=2) == ["x.", "xx"]
 
 
 def test_what_a_query_sees_under_a_rule():
-    assert sight(2, 3, {"mask": flags("x.x", "...")}) == ["x.x", "..."]
-    assert sight(2, 4, {"mask": flags("xxxx", ".xxx")}, window=(0, 0), sink_tokens=1) == ["x.x.", "...x"]
-    assert sight(3, 4, {"key_ranges": [[-3, 2], [1, 9], [3, 1]]}) == ["xx..", ".xxx", "...."]
+    assert row_mask(2, 3, {"mask": flags("x.x", "...")}) == ["x.x", "..."]
+    assert row_mask(2, 4, {"mask": flags("xxxx", ".xxx")}, window=(0, 0), sink_tokens=1) == ["x.x.", "...x"]
+    assert row_mask(3, 4, {"key_ranges": [[-3, 2], [1, 9], [3, 1]]}) == ["xx..", ".xxx", "...."]
     tree = {"tree_mask": flags("x..", "xx.", "x.x")}
-    assert sight(3, 5, tree) == ["xxx..", "xxxx.", "xxx.x"]
-    assert sight(3, 5, tree, window=(1, 0)) == [".xx..", "..xx.", "..x.x"]
-    assert sight(3, 2, tree) == ["..", "x.", ".x"]
+    assert row_mask(3, 5, tree) == ["xxx..", "xxxx.", "xxx.x"]
+    assert row_mask(3, 5, tree, window=(1, 0)) == [".xx..", "..xx.", "..x.x"]
+    assert row_mask(3, 2, tree) == ["..", "x.", ".x"]
 
 
 def test_scores_by_hand():

@@ -122,13 +122,13 @@ def _queries(
             continue
         for places in mine.split(min(_ROWS_AT_ONCE, _SCORES_AT_ONCE // (group * kv_len) or 1)):
             i = picked[places] - first
-            visible, distance = _sight(i, q_len, kv_len, table.rule, rule, causal, window, sink_tokens)
+            visible, distance = _row_mask(i, q_len, kv_len, table.rule, rule, causal, window, sink_tokens)
             keys = torch.nonzero(visible.any(0)).flatten()
             if len(keys) > 0:
                 yield _Queries(request, places, keys, visible[:, keys], distance[:, keys])
 
 
-def _sight(
+def _row_mask(
     i: torch.Tensor,
     q_len: int,
     kv_len: int,

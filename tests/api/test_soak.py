@@ -46,10 +46,10 @@ class Server:
 
     def __init__(self, kind, backend):
         self.kind, self.backend, device = kind, backend, backend.device
-        self.most_requests, self.most_tokens, self.most_keys = (
+        self.most_requests, self.most_tokens, self.max_keys = (
             (6, 64, 1024) if device.type == "cpu" else (128, 4096, 16384)
         )
-        generator, pages = torch.Generator().manual_seed(0), self.most_keys // kind.page_size
+        generator, pages = torch.Generator().manual_seed(0), self.max_keys // kind.page_size
         pool = (pages, kind.page_size) if kind.page_size > 1 else (pages,)
         q = torch.randn(2 * self.most_tokens, Q_HEADS, kind.head_size, generator=generator)
         k, v = torch.randn(2, *pool, KV_HEADS, kind.head_size, generator=generator)
@@ -72,7 +72,7 @@ class Server:
             q_len = min(rng.choice([0, 1, 1, size(16), size(room), size(room)]), room)
             room -= q_len
             q_lens.append(q_len)
-            kv_lens.append(rng.choice([q_len, size(self.most_keys), max(q_len, size(self.most_keys))]))
+            kv_lens.append(rng.choice([q_len, size(self.max_keys), max(q_len, size(self.max_keys))]))
         cu_q, entries = list(accumulate(q_lens, initial=0)), self.entries[rng.randrange(self.pages) :]
         q = self.q[rng.randrange(self.most_tokens) :][: cu_q[-1] + rng.choice([0, 0, 1, 8])]
         if self.kind.page_size == 1:

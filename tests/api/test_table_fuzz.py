@@ -166,7 +166,7 @@ def test_gather(where, name, monkeypatch):
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["block_table", "vectorized"])
 def test_the_write_kernel_skips_slots_outside_the_pool(where, name, monkeypatch):
-    monkeypatch.setattr("pagefill.api.write._check_slots", lambda *_: None)
+    monkeypatch.setattr("pagefill.runtime.write._check_slots", lambda *_: None)
     host, _ = damaged(name, 0)
     wanted = by_slot(host.k_cache, host.v_cache)
     pool = len(wanted[0])

@@ -108,7 +108,7 @@ def test_a_slot_past_the_pool_raises_before_anything_is_written():
 
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_the_kernel_skips_a_slot_past_the_pool(where, monkeypatch):
-    monkeypatch.setattr("pagefill.api.write._check_slots", lambda *arguments: None)
+    monkeypatch.setattr("pagefill.runtime.write._check_slots", lambda *arguments: None)
     with running(where) as device:
         memory, k = torch.zeros(8, 1, 8, device=device), torch.ones(4, 1, 8, device=device)
         pagefill.write_kv(k, None, memory[2:6], None, torch.tensor([4, 2**32, 1, -2], device=device))

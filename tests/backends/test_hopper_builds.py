@@ -37,8 +37,8 @@ SPREAD = {
     "mask": problem(rule="mask", d=256),
     "tree-mask": problem(rule="tree_mask", window=(127, 0), alibi=True),
     "fp8": problem(E4M3, **BY_HEAD),
-    "fp8-arranged": problem(E4M3, page=1, form="varlen", arranged=True),
-    "fp8-256-arranged": problem(E4M3, d=256, page=1, form="varlen", arranged=True, **BY_HEAD),
+    "fp8-transposed": problem(E4M3, page=1, form="varlen", v_transposed=True),
+    "fp8-256-transposed": problem(E4M3, d=256, page=1, form="varlen", v_transposed=True, **BY_HEAD),
     "fp8-256": problem(E4M3, d=256),
     "fp8-256-vectorized": problem(E4M3, d=256, page=1024, vectorized=True, q_scale="head", **BY_TOKEN),
     "fp8-cache": problem(BF16, E4M3, k_scale="head", v_scale="head"),
@@ -59,11 +59,11 @@ def test_python_and_cuda_agree_on_the_plan_and_the_arguments():
         "Plan": 4 * plan_format.HEADER_WORDS,
         "Record": 4 * plan_format.RECORD_WORDS,
         "Merge": 4 * plan_format.MERGE_WORDS,
-        "Sight": 4 * plan_format.SIGHT_WORDS,
+        "RowMask": 4 * plan_format.ROW_MASK_WORDS,
     }
     offsets = {
         (struct, field.name.lower()): 4 * field.value
-        for struct in ("Plan", "Record", "Merge", "Sight")
+        for struct in ("Plan", "Record", "Merge", "RowMask")
         for field in getattr(plan_format, struct.replace("Plan", "Header"))
     }
     offsets["Args", "value_factor"] = ARGUMENTS.size - int(ARGUMENTS.format.split()[-1][:-1]) - 4

@@ -84,7 +84,7 @@ def test_the_largest_builds_fit(chip, layer):
 
 
 @pytest.mark.parametrize("layout", ["linear", "vectorized"])
-def test_solid_tiles_are_copied_ahead_16_bytes_at_a_time(layout):
+def test_unmasked_tiles_are_copied_ahead_16_bytes_at_a_time(layout):
     asm = kernel(PLAIN._replace(layout=layout), "sm_90").compile().attend.asm
     loop = asm["ttgir"].split("scf.for")[1].split("scf.yield")[0]
     assert (loop.count("async_copy_global_to_local"), loop.count("ttng.warp_group_dot ")) == (2, 2)

@@ -80,15 +80,15 @@ def test_hopper_builds_need_no_gpu(empty_caches, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("backend", "layout", "arranged"),
+    ("backend", "layout", "v_transposed"),
     [("hopper", "vectorized", {True}), ("hopper", "linear", {True, False}), ("triton", "linear", {False})],
 )
-def test_fp8_is_warmed_with_v_arranged_and_as_a_view_of_k(backend, layout, arranged):
+def test_fp8_is_warmed_with_v_transposed_and_as_a_view_of_k(backend, layout, v_transposed):
     pytest.importorskip("cuda.bindings")
     source = Layer(4, 1, 64, dtype="float8_e4m3fn", layout=layout).problem(GPU)
     assert {
-        each.arranged for each, _ in warm._problems(source, backends.load(backend), ["gather"])
-    } == arranged
+        each.v_transposed for each, _ in warm._problems(source, backends.load(backend), ["gather"])
+    } == v_transposed
 
 
 def test_a_wide_head_is_warmed_as_a_latent_cache_too():

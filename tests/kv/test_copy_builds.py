@@ -66,7 +66,7 @@ def arranger_build(requests=3, rows=40, **changes):
     _, v = layer.caches(16, "cpu")
     slots, starts = torch.zeros(rows, dtype=torch.int32), torch.zeros(requests + 1, dtype=torch.int32)
     with building() as built:
-        on_cpu.value_arranger(layer.problem(v.device), slots, starts, rows)(v, v)
+        on_cpu.v_transposer(layer.problem(v.device), slots, starts, rows)(v, v)
     (kernel,) = built
     return kernel
 

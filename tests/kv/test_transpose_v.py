@@ -51,7 +51,7 @@ def check_arranged(where, call, capacity=None):
     with running(where) as device:
         shape = groups + 2, cache.heads, cache.value_size, 16
         memory = torch.full(shape, UNWRITTEN, dtype=torch.int8, device=device)
-        arrange = kernels_for(device).value_arranger(problem, slots.to(device), starts.to(device), groups)
+        arrange = kernels_for(device).v_transposer(problem, slots.to(device), starts.to(device), groups)
         arrange(moved(call.v_cache, device), memory[1:-1].view(E4M3))
     assert (memory[[0, -1]] == UNWRITTEN).all()
     return assert_arranged(memory[1:-1], call, slots, starts)
@@ -165,7 +165,7 @@ def test_a_gatherer_gives_k_by_row_and_v_as_its_problem_says(where):
         gatherer = Gatherer(problem, True, Route("helper", 137), indices)
         k, v, _, _ = gatherer(call.k_cache.to(device), call.v_cache.to(device), 1.0, 1.0)
     gathered = gathered_problem(problem, 16, len(k), True)
-    assert gathered.arranged and gathered.cache.v_strides == (v.stride(0), 0, v.stride(1))
+    assert gathered.v_transposed and gathered.cache.v_strides == (v.stride(0), 0, v.stride(1))
     assert (v.dtype, v.shape[1:], v.is_contiguous()) == (E4M3, (2, 40, 16), True)
     assert_same(k[:137], by_slot(call.k_cache, call.v_cache)[0][slots.long()])
     assert assert_arranged(v, call, slots, starts) == 137

@@ -43,22 +43,22 @@ def test_more_requests_and_records_than_a_program_takes_at_once():
     assert len(records(check_case(case))) > 4096
 
 
-def solid_keys(rule, block, lengths, window=None, sinks=0):
+def unmasked_keys(rule, block, lengths, window=None, sinks=0):
     masking = describe_masking(True, window, sinks, rule)
     shape = {"group": 1, "tile_rows": 64, "tile_keys": 48, "split": False, "masking": masking}
     case = draw_case(random.Random(3), "varlen", rule, [lengths], blocks=[block], **shape)
     record = records(check_case(case))[0]
-    return record.solid_start * 48, record.solid_stop * 48
+    return record.unmasked_start * 48, record.unmasked_stop * 48
 
 
 def test_only_tiles_on_an_edge_need_a_mask():
-    assert solid_keys("none", None, (8, 1000)) == (0, 960)
-    assert solid_keys("none", None, (8, 1000), (300, 0), 4) == (720, 960)
-    assert solid_keys("none", None, (8, 1000), (300, 0), 700) == (0, 960)
-    assert solid_keys("key_ranges", np.array([[90, 500], [100, 600]]), (2, 1000)) == (144, 480)
-    assert solid_keys("tree_mask", np.eye(8, dtype=bool), (8, 1000)) == (0, 960)
-    assert solid_keys("tree_mask", np.eye(8, dtype=bool), (8, 1000), (300, -1)) == (720, 960)
-    assert solid_keys("mask", np.tri(4, 9000, 8000, dtype=bool), (4, 9000)) == (0, 7968)
+    assert unmasked_keys("none", None, (8, 1000)) == (0, 960)
+    assert unmasked_keys("none", None, (8, 1000), (300, 0), 4) == (720, 960)
+    assert unmasked_keys("none", None, (8, 1000), (300, 0), 700) == (0, 960)
+    assert unmasked_keys("key_ranges", np.array([[90, 500], [100, 600]]), (2, 1000)) == (144, 480)
+    assert unmasked_keys("tree_mask", np.eye(8, dtype=bool), (8, 1000)) == (0, 960)
+    assert unmasked_keys("tree_mask", np.eye(8, dtype=bool), (8, 1000), (300, -1)) == (720, 960)
+    assert unmasked_keys("mask", np.tri(4, 9000, 8000, dtype=bool), (4, 9000)) == (0, 7968)
 
 
 def test_a_tree_deeper_than_its_keys():

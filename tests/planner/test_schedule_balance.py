@@ -29,8 +29,8 @@ BALANCED = {
 CUTTING = 4 * COST.ITEM + COST.MERGE
 
 
-def planned(lengths, q_heads, heads, split=True, sided=False, rows=128):
-    scheduler = Scheduler(heads, q_heads // heads, rows, 128, 132, 2**40, 1, CAUSAL, split, sided)
+def planned(lengths, q_heads, heads, split=True, has_decode_queue=False, rows=128):
+    scheduler = Scheduler(heads, q_heads // heads, rows, 128, 132, 2**40, 1, CAUSAL, split, has_decode_queue)
     cu_q, cu_k = (torch.tensor(bounds(side)) for side in zip(*lengths, strict=True))
     plan = make_plan(scheduler, Table("varlen", cu_q, starts=cu_k), int(cu_q[-1]))
     row_tiles(scheduler, plan)
@@ -47,30 +47,30 @@ def test_plenty_of_work_is_balanced_whole(name):
 
 @pytest.mark.parametrize("split", [True, False])
 def test_decodes_run_beside_a_prefill(split):
-    plan, finish, mean = planned(*BALANCED["mixed"], split=split, sided=True)
-    print(f"mixed, with a side queue: {finish / mean:.3f}")
+    plan, finish, mean = planned(*BALANCED["mixed"], split=split, has_decode_queue=True)
+    print(f"mixed, with a decode queue: {finish / mean:.3f}")
     listed = records(plan)
-    main, side = listed[: -plan[Header.SIDE_RECORDS]], listed[-plan[Header.SIDE_RECORDS] :]
+    main, side = listed[: -plan[Header.DECODE_RECORDS]], listed[-plan[Header.DECODE_RECORDS] :]
     assert {record.q_len for record in main} == {2048}
     assert [record.q_len for record in side] == [1] * 63
     assert [record.steps for record in side] == sorted((record.steps for record in side), reverse=True)
     share = sum(record.steps for record in side) / sum(record.steps for record in listed)
-    assert 0.8 * share <= plan[Header.SIDE_WORKERS] / 132 <= share
+    assert 0.8 * share <= plan[Header.DECODE_WORKERS] / 132 <= share
     assert finish <= 1.1 * mean
 
 
 def test_a_decode_that_needs_cutting_stays_in_the_main_queue():
     lengths, *heads = BALANCED["mixed"]
-    plan, finish, mean = planned([*lengths, (1, 500_000)], *heads, sided=True)
-    assert plan[Header.SIDE_RECORDS] == 63
+    plan, finish, mean = planned([*lengths, (1, 500_000)], *heads, has_decode_queue=True)
+    assert plan[Header.DECODE_RECORDS] == 63
     assert sum(record.kv_len == 500_000 for record in records(plan)) > 1
     assert finish <= 1.1 * mean
 
 
 @pytest.mark.parametrize("name", ["chunk", "many-short", "verify"])
 def test_work_of_one_kind_has_no_side_queue(name):
-    plan, _, _ = planned(*BALANCED[name], sided=True)
-    assert plan[Header.SIDE_RECORDS] == plan[Header.SIDE_WORKERS] == 0
+    plan, _, _ = planned(*BALANCED[name], has_decode_queue=True)
+    assert plan[Header.DECODE_RECORDS] == plan[Header.DECODE_WORKERS] == 0
 
 
 @pytest.mark.parametrize("name", ["fresh", "chunk", "token-pages", "many-short"])

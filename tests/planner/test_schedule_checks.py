@@ -10,7 +10,7 @@ from pagefill.planner.plan_format import FLAGGED
 from pagefill.spec.masking import describe_masking
 from pagefill.spec.table import Table
 from plan_cases import CAUSAL, RULES, check_case, draw_case
-from plans import make_plan, records, sights
+from plans import make_plan, records, row_masks
 
 LENGTHS = [(2, 40), (3, 50), (1, 33)]
 WRAPS = 2**32  # nothing, if cut to 32 bits
@@ -41,7 +41,7 @@ def test_bad_query_bounds_flag_every_row(index, value, rule):
     plan = make_plan(case.scheduler, case.table, 9)
     found = [(r.q_start, r.q_len, r.first_row, r.kv_len, r.steps, r.part) for r in records(plan)]
     assert found == [(0, 9, row, 0, 1, FLAGGED) for row in range(0, 9 * 24, 64)]
-    assert rule == "none" or not any(any(sight.words) for sight in sights(plan, 9))
+    assert rule == "none" or not any(any(row_mask.words) for row_mask in row_masks(plan, 9))
 
 
 @pytest.mark.parametrize("form", ["block_table", "token_table"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pagefill import Batch, PagefillError, reference
-from pagefill.planner.row_mask import Sight
+from pagefill.planner.row_mask import RowMask
 from pagefill.planner.validation import Request, check_table
 from pagefill.spec.cache import describe_cache
 from pagefill.spec.masking import describe_masking
@@ -61,14 +61,14 @@ def test_blocks_cover_exactly_what_the_reference_sees(rule):
             "tree_mask": torch.rand(q_len, q_len, generator=generator) < rng.random(),
             "key_ranges": torch.randint(-3, 14, (q_len, 2), generator=generator) + torch.tensor([0, 12]),
         }.get(rule)
-        wanted, _ = reference._sight(torch.arange(q_len), q_len, kv_len, rule, data, causal, window, sinks)
-        sight = Sight(q_len, kv_len, describe_masking(causal, window, sinks, rule), rule, data)
-        assert torch.equal(sight.seen(), wanted.any(0).nonzero().flatten())
+        wanted, _ = reference._row_mask(torch.arange(q_len), q_len, kv_len, rule, data, causal, window, sinks)
+        row_mask = RowMask(q_len, kv_len, describe_masking(causal, window, sinks, rule), rule, data)
+        assert torch.equal(row_mask.seen(), wanted.any(0).nonzero().flatten())
 
         rows = range(first := rng.randrange(q_len), rng.randint(first + 1, q_len))
         counts = torch.zeros(len(rows), kv_len)
-        for keys, shape in sight.blocks(rows, 5):
+        for keys, shape in row_mask.blocks(rows, 5):
             block = torch.ones(len(rows), len(keys))
-            shapes = {"solid": block, "triangle": block.tril(), "ragged": sight.visible(rows, keys)}
+            shapes = {"unmasked": block, "triangle": block.tril(), "ragged": row_mask.visible(rows, keys)}
             counts[:, keys.start : keys.stop] += shapes[shape]
         assert torch.equal(counts, wanted[rows.start : rows.stop].float())

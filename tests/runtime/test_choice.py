@@ -115,21 +115,23 @@ def test_the_check_switch_reads_the_table_at_every_call(backend, monkeypatch):
 
 
 def test_remembered_checks_are_bounded(monkeypatch):
-    monkeypatch.setattr(calls, "MOST_CALLS", 4)
+    monkeypatch.setattr(calls, "MAX_CALLS", 4)
     call = build(SMALL, "cpu")
     for number in range(10):
         layer(call, call.batch(), scale=3.0 + number)
     assert 0 < len(calls._calls) <= 4
 
 
-MANY, VERY_MANY = path_choice.LEAST_ROWS_A_KEY, path_choice.LEAST_ROWS_TO_ARRANGE
+MANY, VERY_MANY = path_choice.MIN_ROWS_PER_KEY, path_choice.MIN_ROWS_TO_TRANSPOSE
 
 
-def preference(changes, keywords, tokens, bound, arranged=False, device="cuda"):
+def preference(changes, keywords, tokens, bound, v_transposed=False, device="cuda"):
     call = build(SMALL.but(**changes), "cpu")  # two requests, and a group of two
     table = call.batch()._table._replace(max_kv_tokens=bound)
     problem = problem_of(call, table, **keywords)
-    return path_choice.prefers_gather(problem._replace(device=torch.device(device)), table, tokens, arranged)
+    return path_choice.prefers_gather(
+        problem._replace(device=torch.device(device)), table, tokens, v_transposed
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,8 +149,8 @@ def preference(changes, keywords, tokens, bound, arranged=False, device="cuda"):
         ({"form": "varlen", "layout": "slots"}, {}, MANY, MANY, False),
         ({"page_size": 1}, {}, MANY - 1, MANY, False),
         ({"page_size": 1}, {}, MANY, None, False),
-        ({"page_size": 1}, {}, MANY, MANY * path_choice.MOST_KEYS_A_TOKEN + 1, False),
-        ({"page_size": 1}, {}, 2**28, path_choice.MOST_SCRATCH_BYTES // 512 + 1, False),
+        ({"page_size": 1}, {}, MANY, MANY * path_choice.MAX_KEYS_PER_TOKEN + 1, False),
+        ({"page_size": 1}, {}, 2**28, path_choice.MAX_SCRATCH_BYTES // 512 + 1, False),
         ({"page_size": 1}, {"window": (9, 0)}, MANY, MANY, False),
         ({"page_size": 1}, {"invariant": True}, MANY, MANY, False),
     ],
@@ -162,19 +164,19 @@ def test_the_rule_of_auto(changes, keywords, tokens, bound, gathers):
 @pytest.mark.parametrize(
     ("changes", "keywords", "tokens", "bound", "gathers", "reason"),
     [
-        ({}, {}, VERY_MANY, VERY_MANY, True, "V needs arranging"),
-        ({"form": "varlen", "layout": "slots"}, {}, VERY_MANY, VERY_MANY, True, "V needs arranging"),
+        ({}, {}, VERY_MANY, VERY_MANY, True, "V needs transposing"),
+        ({"form": "varlen", "layout": "slots"}, {}, VERY_MANY, VERY_MANY, True, "V needs transposing"),
         ({"page_size": 1}, {}, MANY, MANY, True, "runs of 1"),
         ({}, {}, VERY_MANY - 1, VERY_MANY, False, "too few query rows"),
         ({}, {}, VERY_MANY, None, False, "needs max_kv_tokens"),
-        ({}, {}, VERY_MANY, VERY_MANY * path_choice.MOST_KEYS_A_TOKEN + 1, False, "too large"),
+        ({}, {}, VERY_MANY, VERY_MANY * path_choice.MAX_KEYS_PER_TOKEN + 1, False, "too large"),
         ({}, {"window": (9, 0)}, VERY_MANY, VERY_MANY, False, "no query sees"),
         ({}, {"invariant": True}, VERY_MANY, VERY_MANY, False, "invariant"),
     ],
     ids=str,
 )
 def test_the_rule_of_auto_where_v_is_arranged(changes, keywords, tokens, bound, gathers, reason):
-    found, why = preference({"dtype": E4M3, **changes}, keywords, tokens, bound, arranged=True)
+    found, why = preference({"dtype": E4M3, **changes}, keywords, tokens, bound, v_transposed=True)
     assert found == gathers and reason in why
 
 
@@ -187,7 +189,7 @@ def test_only_hopper_arranges_v_and_so_reuses_no_page_list(backend):
 
 
 def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch):
-    monkeypatch.setattr(backends.load("cpu"), "arranges_values", lambda problem: not problem.latent)
+    monkeypatch.setattr(backends.load("cpu"), "transposes_v", lambda problem: not problem.latent)
     call = build(TOKEN_PAGES, "cpu")
     batch = call.batch()
     problem = problem_of(call, batch._table)
@@ -197,7 +199,7 @@ def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch
             setting = path_choice.Setting(problem._replace(latent=latent), "cpu", "gather", 16)
             chosen = path_choice.choose(setting, batch._table, len(call.q))
             dispatch.kept_plan(batch, setting, chosen, len(call.q), streams.HOST)
-            found.append((kernel_for.call_args.args[0].arranged, chosen.route.name))
+            found.append((kernel_for.call_args.args[0].v_transposed, chosen.route.name))
     assert found == [(True, "helper"), (False, "reuse")]
     assert plan.call_count == 2
 

@@ -81,13 +81,13 @@ def test_beyond_a_limit(message):
         BEYOND[message]()
 
 
-@pytest.mark.parametrize("kv_heads", [1, limits.MOST_HEADS])
-@pytest.mark.parametrize("tokens", [limits.MOST_TOKENS, limits.MOST_ROWS // limits.MOST_HEADS])
+@pytest.mark.parametrize("kv_heads", [1, limits.MAX_HEADS])
+@pytest.mark.parametrize("tokens", [limits.MAX_TOKENS, limits.MAX_ROWS // limits.MAX_HEADS])
 def test_the_largest_plans_and_grids_fit_in_32_bits(tokens, kv_heads):
     """With the smallest tiles of any backend, and V in the most slices."""
-    heads = limits.MOST_ROWS // tokens
+    heads = limits.MAX_ROWS // tokens
     kv_heads, masking = min(kv_heads, heads), describe_masking(True, None, 0, "mask")
-    bounds, mask = vast(limits.MOST_REQUESTS + 1, dtype=torch.int32), vast(limits.MOST_MASK, dtype=torch.bool)
+    bounds, mask = vast(limits.MAX_REQUESTS + 1, dtype=torch.int32), vast(limits.MAX_MASK, dtype=torch.bool)
     scheduler = Scheduler(kv_heads, heads // kv_heads, 16, 16, 1024, 1, 1, masking, True)
     layout = scheduler.layout(Batch.from_varlen(bounds, mask=mask)._table, tokens)
     assert max(layout.size, (layout.tiles + layout.parts) * kv_heads * 4) < 2**31
@@ -97,7 +97,7 @@ def test_the_manual_states_each_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     stated = {2 ** int(power) - bool(less) for power, less in re.findall(r"2\^(\d+)( - 1)?", page)}
     stated |= set(map(int, re.findall(r"\| (\d+) \|", page)))
-    assert {value for name, value in vars(limits).items() if name.startswith("MOST_")} | {FAR - 1} <= stated
+    assert {value for name, value in vars(limits).items() if name.startswith("MAX_")} | {FAR - 1} <= stated
 
 
 def assert_like(expected, out, lse):
@@ -116,7 +116,7 @@ def on_one_page(case, device):
 
 def test_the_last_slots_of_the_largest_pool(backend, path):
     """A copy of these views of `[pages, 2, page, heads, d]` would take a terabyte."""
-    call, pages = on_one_page(Case([(20, 30), (1, 16)]), backend.device), limits.MOST_SLOTS // 16
+    call, pages = on_one_page(Case([(20, 30), (1, 16)]), backend.device), limits.MAX_SLOTS // 16
     expected = call.expected()
     call.k_cache, call.v_cache = (x.expand(pages, -1, -1, -1) for x in (call.k_cache, call.v_cache))
     call.table["block_table"].fill_(pages - 1)
@@ -138,7 +138,7 @@ def test_the_most_requests(backend, path):
     """All but the last few are idle. The CPU takes them one by one, so it has fewer."""
     call = build(Case([(20, 70), (1, 300)]), backend.device)
     expected = call.expected()
-    idle = (limits.MOST_REQUESTS if backend.device.type == "cuda" else 1500) - 2
+    idle = (limits.MAX_REQUESTS if backend.device.type == "cuda" else 1500) - 2
     for name in ("cu_seqlens_q", "block_table", "kv_lens"):
         own = call.table[name]
         call.table[name] = torch.cat([own.new_zeros(idle, *own.shape[1:]), own])
@@ -149,6 +149,6 @@ def test_the_most_heads(backend):
     check_call(build(Case([(3, 40)], q_heads=1024, kv_heads=512), backend.device), backend, "direct")
 
 
-@pytest.mark.parametrize("softcap", [limits.MOST_SOFTCAP, 1 / limits.MOST_SOFTCAP])
+@pytest.mark.parametrize("softcap", [limits.MAX_SOFTCAP, 1 / limits.MAX_SOFTCAP])
 def test_the_largest_and_smallest_caps(backend, softcap):
     check_call(build(Case([(20, 300)], softcap=softcap), backend.device), backend, "direct")

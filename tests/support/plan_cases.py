@@ -62,7 +62,7 @@ def draw_case(rng, form, rule, lengths=None, *, blocks=None, run=None, packed=No
         "page_size": rng.choice([1, 1, 3, 16, 528]),
         "masking": masking,
         "split": rng.random() < 0.8,
-        "sided": True,
+        "has_decode_queue": True,
     }
     scheduler = Scheduler(**defaults | fields)
     blocks = blocks or [rule_block(rng, rule, *pair) for pair in lengths]

@@ -13,7 +13,7 @@ from triton.runtime import interpreter
 import triton_support
 from api_support import moved
 from pagefill.planner import plan_format
-from pagefill.planner.plan_format import FLAGGED, WHOLE, Header, Merge, Record, Sight
+from pagefill.planner.plan_format import FLAGGED, WHOLE, Header, Merge, Record, RowMask
 from pagefill.planner.stages.balance import COST
 
 
@@ -88,15 +88,15 @@ def merges(plan):
     return _rows(plan, plan[Header.MERGES_AT], plan[Header.MERGES], plan_format.MERGE_WORDS, Merge)
 
 
-def sights(plan, tokens):
-    return _rows(plan, plan[Header.SIGHTS_AT], tokens, plan_format.SIGHT_WORDS, Sight)
+def row_masks(plan, tokens):
+    return _rows(plan, plan[Header.ROW_MASKS_AT], tokens, plan_format.ROW_MASK_WORDS, RowMask)
 
 
-def keys_in(sight, plan):
-    keys = {*range(sight.start, sight.stop), *range(sight.sink_start, sight.sink_stop)}
-    for word in range(sight.word_start, sight.word_stop):
-        assert sight.offset + word >= 0
-        bits = int(plan[plan[Header.BITS_AT] + sight.offset + word])
+def keys_in(row_mask, plan):
+    keys = {*range(row_mask.start, row_mask.stop), *range(row_mask.sink_start, row_mask.sink_stop)}
+    for word in range(row_mask.word_start, row_mask.word_stop):
+        assert row_mask.offset + word >= 0
+        bits = int(plan[plan[Header.BITS_AT] + row_mask.offset + word])
         keys |= {32 * word + bit for bit in range(32) if bits >> bit & 1}
     return keys
 
@@ -147,21 +147,21 @@ def row_tiles(scheduler, plan):
 
 def check_plan(scheduler, plan, rule, tokens, requests):
     """Each request has q_len, base, seen, position and flagged. Together they may leave padding tokens."""
-    assert all(plan[at] % 4 == 0 for at in (Header.MERGES_AT, Header.SIGHTS_AT, Header.BITS_AT))
+    assert all(plan[at] % 4 == 0 for at in (Header.MERGES_AT, Header.ROW_MASKS_AT, Header.BITS_AT))
     assert (
         plan_format.HEADER_WORDS + plan[Header.RECORDS] * plan_format.RECORD_WORDS <= plan[Header.MERGES_AT]
     )
-    assert plan[Header.MERGES_AT] + plan[Header.MERGES] * plan_format.MERGE_WORDS <= plan[Header.SIGHTS_AT]
+    assert plan[Header.MERGES_AT] + plan[Header.MERGES] * plan_format.MERGE_WORDS <= plan[Header.ROW_MASKS_AT]
     tiles = row_tiles(scheduler, plan)
     padding = SimpleNamespace(q_len=tokens - sum(request.q_len for request in requests), flagged=False)
-    all_sights = sights(plan, tokens) if rule != "none" else []
+    all_sights = row_masks(plan, tokens) if rule != "none" else []
     q_start = 0
     for b, request in enumerate([*requests, padding]):
         blind = request.flagged or request is padding
         seen = np.zeros((request.q_len, 0), bool) if blind else request.seen
-        for i, sight in enumerate(all_sights[q_start : q_start + request.q_len]):
-            assert keys_in(sight, plan) == set(np.flatnonzero(seen[i]))
-            assert blind or sight.position == request.position[i]
+        for i, row_mask in enumerate(all_sights[q_start : q_start + request.q_len]):
+            assert keys_in(row_mask, plan) == set(np.flatnonzero(seen[i]))
+            assert blind or row_mask.position == request.position[i]
         for first_row in range(0, request.q_len * scheduler.group, scheduler.tile_rows):
             pieces = tiles.pop((q_start, first_row))
             record = pieces[0]
@@ -188,8 +188,8 @@ def _check_tile(record, steps, seen, width, rule):
 
     walked = [step if step < record.sink_steps else step + record.gap for step in range(steps)]
     assert walked == (sorted(set(key[claimed] // width)) or [0])
-    assert 0 <= record.solid_start <= record.solid_stop <= record.kv_len // width
-    assert seen[:, record.solid_start * width : record.solid_stop * width].all()
+    assert 0 <= record.unmasked_start <= record.unmasked_stop <= record.kv_len // width
+    assert seen[:, record.unmasked_start * width : record.unmasked_stop * width].all()
 
 
 def makespan(scheduler, plan):
@@ -198,9 +198,9 @@ def makespan(scheduler, plan):
     leading, heads = plan[Header.BY_HEAD], scheduler.heads
     items = listed[:leading] * heads + [record for record in listed[leading:] for _ in range(heads)]
     costs = [record.steps + COST.ITEM for record in items]
-    main_items = len(costs) - plan[Header.SIDE_RECORDS] * scheduler.heads
+    main_items = len(costs) - plan[Header.DECODE_RECORDS] * scheduler.heads
     queues = deque(costs[:main_items]), deque(costs[main_items:])
-    free = sorted((0, int(worker < plan[Header.SIDE_WORKERS])) for worker in range(scheduler.workers))
+    free = sorted((0, int(worker < plan[Header.DECODE_WORKERS])) for worker in range(scheduler.workers))
     for _ in costs:
         time, own = free[0]
         heapq.heapreplace(free, (time + (queues[own] or queues[1 - own]).popleft(), own))

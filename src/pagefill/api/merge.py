@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from pagefill.errors import refusal, require_tensor, shown
-from pagefill.jit.streams import made_current
-from pagefill.runtime.gather_indices import kernels_for
+from pagefill.runtime.merge import join
 from pagefill.spec.cache import WIDE, require_elements
 from pagefill.spec.checks import is_traced
 from pagefill.spec.limits import check_parts, check_rows
-from pagefill.spec.memory import require_writable
 
 Parts = torch.Tensor | Sequence[torch.Tensor]
 
@@ -36,17 +34,6 @@ def merge(outs: Parts, lses: Parts, *, out: torch.Tensor | None = None) -> tuple
     else:
         join(parts, stacked, out, lse)
     return out, lse
-
-
-def join(outs: list[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
-    """`merge` on real tensors of the right shapes."""
-    kernels = kernels_for(out.device)
-    place = (out.data_ptr(), out.stride(), out.dtype)
-    others = {f"outs[{n}]": x for n, x in enumerate(outs) if (x.data_ptr(), x.stride(), x.dtype) != place}
-    require_writable("out", out, {**others, "lses": lses})
-    if lse.numel():
-        with made_current(out.device):
-            kernels.merge(outs, lses, out, lse)
 
 
 def _listed(name: str, parts: Parts, rank: int) -> list[torch.Tensor]:

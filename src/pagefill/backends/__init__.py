@@ -9,10 +9,9 @@ import torch
 
 from pagefill.backends.base import Backend
 from pagefill.errors import PagefillError, require_choice
+from pagefill.spec.checks import BACKENDS
 
-NAMES = ("hopper", "triton", "cpu")
-"""In order of preference."""
-
+NAMES = BACKENDS
 _DEVICE_TYPE = {"hopper": "cuda", "triton": "cuda", "cpu": "cpu"}
 
 

@@ -59,10 +59,10 @@ class Backend(Protocol):
         a `[capacity, H, D]` cache.
         """
 
-    def arranges_values(self, problem: Problem) -> bool:
+    def transposes_v(self, problem: Problem) -> bool:
         """Whether its kernel would rather have this call's V as kv/transpose_v.py lays it out.
 
-        The gather path then does so, and says so in `Problem.arranged`. It must be False for a latent cache.
+        The gather path then does so, and sets `Problem.v_transposed`. It must be False for a latent cache.
         """
 
 

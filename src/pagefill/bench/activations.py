@@ -11,8 +11,8 @@ from pagefill.bench.files import write_whole
 from pagefill.errors import PagefillError, refusal
 
 TOKENS = 2048
-LEAST_TOKENS = 64
-_MOST_BYTES = 15 * 2**19
+MIN_TOKENS = 64
+_MAX_BYTES = 15 * 2**19
 _VERSION = 1
 
 
@@ -68,7 +68,7 @@ def load(path: Path) -> Activations:
             version == _VERSION
             and (q.dim(), k.dim(), v.dim()) == (4, 3, 3)
             and (q[:, :, 0].shape, v.shape[:2]) == (k.shape, k.shape[:2])
-            and len(q) >= LEAST_TOKENS
+            and len(q) >= MIN_TOKENS
             and all(x.dtype == torch.bfloat16 and x.numel() and x.isfinite().all() for x in (q, k, v))
         )
     except OSError as error:
@@ -86,12 +86,12 @@ def capture(model_name: str, text: str) -> Activations:
         from transformers import AutoModel, AutoTokenizer
 
         tokens = AutoTokenizer.from_pretrained(model_name)(text, return_tensors="pt").input_ids[0, :TOKENS]
-        if len(tokens) >= LEAST_TOKENS:
+        if len(tokens) >= MIN_TOKENS:
             model = AutoModel.from_pretrained(model_name, dtype=torch.float32)
     except (ImportError, OSError, ValueError) as error:
         raise PagefillError(f"--capture needs transformers and the model {model_name}: {error}") from error
-    if len(tokens) < LEAST_TOKENS:
-        raise refusal("--capture's text", f"{len(tokens)} tokens long", f"at least {LEAST_TOKENS}")
+    if len(tokens) < MIN_TOKENS:
+        raise refusal("--capture's text", f"{len(tokens)} tokens long", f"at least {MIN_TOKENS}")
     return record(model_name, model, tokens)
 
 
@@ -117,6 +117,6 @@ def record(name: str, model: Any, tokens: torch.Tensor) -> Activations:
     alike = [layer for layer in layers if [x.shape for x in layer] == [x.shape for x in layers[0]]]
     if not alike:
         raise refusal("--capture's model", name, "one that uses transformers' attention interface")
-    count = min(max(_MOST_BYTES // sum(x.nbytes for x in alike[0]), 1), len(alike))
+    count = min(max(_MAX_BYTES // sum(x.nbytes for x in alike[0]), 1), len(alike))
     kept = [alike[(2 * n + 1) * len(alike) // (2 * count)] for n in range(count)]
     return Activations(name, *(torch.stack(tensors, 1) for tensors in zip(*kept, strict=True)))

@@ -21,8 +21,8 @@ _SAMPLED_REQUESTS = 8
 _SAMPLED_ROWS = 48
 _FLUSHES = 3
 """A copy is read again only after traffic of about this many times the L2 cache's size."""
-_MOST_COPIES = 32
-_MOST_COPIED_BYTES = 2**33
+_MAX_COPIES = 32
+_MAX_COPIED_BYTES = 2**33
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class Inputs:
     def spares(self) -> list["Inputs"]:
         """Copies of q and the pool that take turns with these, as layers do, so that none stays in L2."""
         wanted = -(-_FLUSHES * l2_bytes(self.q.device) // self.setup.bytes)
-        return [self._copy() for _ in range(min(wanted, _MOST_COPIES, _MOST_COPIED_BYTES // self.nbytes) - 1)]
+        return [self._copy() for _ in range(min(wanted, _MAX_COPIES, _MAX_COPIED_BYTES // self.nbytes) - 1)]
 
     def _copy(self) -> "Inputs":
         k = self.k.clone()

@@ -14,7 +14,7 @@ import torch
 
 T = TypeVar("T")
 
-_MOST_CALLS = 64
+_MAX_CALLS = 64
 
 
 class Effort(NamedTuple):
@@ -115,7 +115,7 @@ def repeated(*actions: Callable[[], T]) -> Callable[[int], T]:
 def graph_timer(run: Callable[[int], object], device: torch.device, effort: Effort, turns: int = 1) -> Timer:
     """A timer for `run(calls)`, which may compile when it is first called. Calls come in whole `turns`."""
     run(turns)
-    calls = turns * min(_enough(elapsed_ms(lambda: run(turns), device), effort), -(-_MOST_CALLS // turns))
+    calls = turns * min(_enough(elapsed_ms(lambda: run(turns), device), effort), -(-_MAX_CALLS // turns))
     replay = captured(lambda: run(calls), device)
     return Timer(replay, calls, _enough(elapsed_ms(replay, device), effort))
 

@@ -145,7 +145,7 @@ def _problems(layer: Problem, backend: Backend, paths: list[str]) -> Iterator[tu
         if "direct" in paths:
             yield source, source
         for alignment in sorted({source.alignment, VECTOR_BYTES}) if "gather" in paths else ():
-            yield gathered_problem(source, alignment, 1024, backend.arranges_values(source)), source
+            yield gathered_problem(source, alignment, 1024, backend.transposes_v(source)), source
 
 
 def _hopper_job(problem: Problem, source: Problem) -> Job:

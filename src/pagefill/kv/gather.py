@@ -17,7 +17,7 @@ from pagefill.spec.cache import VECTOR_BYTES, Cache, as_bits
 
 _TILE_BYTES = 8192
 """Of each of K and V. With four warps, a thread has four 16-byte loads of each in flight."""
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
 def gather_rows(
@@ -52,7 +52,7 @@ def _geometry(cache: Cache, has_v: bool, dtype: torch.dtype) -> tuple[int, tuple
     """The kernel's `TILE`, and its arguments from `pool` to `TARGET`."""
     k_side, k_steps, v_side, v_steps = sides(cache)
     widest = max(k_side.padded, v_side.padded) if has_v else k_side.padded
-    tile = min(max(_TILE_BYTES // (widest * cache.dtype.itemsize), 1), _MOST_ROWS)
+    tile = min(max(_TILE_BYTES // (widest * cache.dtype.itemsize), 1), _MAX_ROWS)
     if cache.layout == "vectorized":
         tile = max(tile, VECTOR_BYTES // cache.dtype.itemsize)
     formats = format_of(cache.dtype), format_of(dtype)

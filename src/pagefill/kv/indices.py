@@ -29,15 +29,16 @@ def gather_indices(
     entries = table.entries
     lens = table.last_page_lens if table.kv_lens is None else table.kv_lens
     height, width = (cache.slots, 0) if entries is None else (entries.shape[0], entries.shape[-1])
-    keys_an_entry = table.keys_an_entry(cache.page_size)
+    keys_per_entry = table.keys_per_entry(cache.page_size)
     _launch_lay_out(
         1, starts, bases, table.starts, lens, _step(table.starts, 0), _step(lens, 0), _step(entries, 0),
-        height, width, requests, capacity, table.form, keys_an_entry, table.kv_lens is None, mark_bad, _BLOCK,
+        height, width, requests, capacity, table.form, keys_per_entry, table.kv_lens is None, mark_bad,
+        _BLOCK,
     )  # fmt: skip
     if rows:
         _launch_find_slots(
             -(-rows // _BLOCK), slots, starts, bases, entries, _step(entries, -1), requests,
-            requests.bit_length(), rows, cache.slots // keys_an_entry, keys_an_entry, _BLOCK,
+            requests.bit_length(), rows, cache.slots // keys_per_entry, keys_per_entry, _BLOCK,
         )  # fmt: skip
     return slots, starts
 
@@ -55,7 +56,7 @@ def _step(tensor: torch.Tensor | None, axis: int) -> int:
 def _lay_out(
     starts, bases, firsts, lens, firsts_step: tl.int64, lens_step: tl.int64, entries_step: tl.int64,
     height: tl.int64, width: tl.int64, requests, capacity,
-    FORM: tl.constexpr, KEYS_AN_ENTRY: tl.constexpr, LAST_PAGE: tl.constexpr, MARK_BAD: tl.constexpr,
+    FORM: tl.constexpr, KEYS_PER_ENTRY: tl.constexpr, LAST_PAGE: tl.constexpr, MARK_BAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Write each request's start, and its base: the offset of its first entry, or -1 if it is left out."""
@@ -71,17 +72,17 @@ def _lay_out(
         if FORM == "page_list" or FORM == "varlen":
             stop = tl.load(firsts + (request + 1) * firsts_step, real, 0).to(tl.int64)
             good = real & (first >= 0) & (first <= stop) & (stop <= height)
-            room = (stop - first) * KEYS_AN_ENTRY
+            room = (stop - first) * KEYS_PER_ENTRY
         else:
             good = real & (first >= 0) & (first < height)
-            room = tl.zeros_like(first) + width * KEYS_AN_ENTRY
+            room = tl.zeros_like(first) + width * KEYS_PER_ENTRY
 
         length = room
         if lens is not None:
             length = tl.load(lens + request * lens_step, real, 0).to(tl.int64)
             if LAST_PAGE:
-                good &= (room == 0) | ((length >= 1) & (length <= KEYS_AN_ENTRY))
-                length = tl.where(room == 0, 0, room - KEYS_AN_ENTRY + length)
+                good &= (room == 0) | ((length >= 1) & (length <= KEYS_PER_ENTRY))
+                length = tl.where(room == 0, 0, room - KEYS_PER_ENTRY + length)
         good &= (length >= 0) & (length <= room) & (length < _FAR)
         length = tl.where(good, length, 0)
 
@@ -100,7 +101,7 @@ def _lay_out(
 @triton.jit(do_not_specialize=["entries", "entries_step", "requests", "halvings", "rows", "limit"])
 def _find_slots(
     slots, starts, bases, entries, entries_step: tl.int64, requests, halvings, rows, limit,
-    KEYS_AN_ENTRY: tl.constexpr, BLOCK: tl.constexpr,
+    KEYS_PER_ENTRY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Write the slot of each gathered row, or -1. An entry is good if it is below `limit`."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -111,9 +112,9 @@ def _find_slots(
     if entries is None:
         entry = base + key
     else:
-        entry = tl.load(entries + base + key // KEYS_AN_ENTRY * entries_step, base >= 0, -1)
+        entry = tl.load(entries + base + key // KEYS_PER_ENTRY * entries_step, base >= 0, -1)
     good = (base >= 0) & (entry >= 0) & (entry < limit)
-    tl.store(slots + row, tl.where(good, entry * KEYS_AN_ENTRY + key % KEYS_AN_ENTRY, -1), row < rows)
+    tl.store(slots + row, tl.where(good, entry * KEYS_PER_ENTRY + key % KEYS_PER_ENTRY, -1), row < rows)
 
 
 @triton.jit

@@ -28,34 +28,34 @@ def gather_indices(
 
     request = torch.repeat_interleave(lengths * good)
     key = torch.arange(len(request), device=starts.device) - ((lengths * good).cumsum(0) - lengths)[request]
-    keys_an_entry = table.keys_an_entry(cache.page_size)
+    keys_per_entry = table.keys_per_entry(cache.page_size)
     if table.entries is None:
         entry = firsts[request] + key
     elif table.form == "page_list":
-        entry = table.entries[firsts[request] + key // keys_an_entry].long()
+        entry = table.entries[firsts[request] + key // keys_per_entry].long()
     else:
-        entry = table.entries[firsts[request], key // keys_an_entry].long()
-    found = (entry >= 0) & (entry < cache.slots // keys_an_entry)
-    slots[starts[request] + key] = (entry * keys_an_entry + key % keys_an_entry).where(found, -1).int()
+        entry = table.entries[firsts[request], key // keys_per_entry].long()
+    found = (entry >= 0) & (entry < cache.slots // keys_per_entry)
+    slots[starts[request] + key] = (entry * keys_per_entry + key % keys_per_entry).where(found, -1).int()
     return slots, starts.clamp(max=2**31 - 1).int()
 
 
 def key_spans(table: Table, cache: Cache) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each request's first row, entry or slot; its length, or 0 if bad; and whether it is good."""
-    keys_an_entry = table.keys_an_entry(cache.page_size)
+    keys_per_entry = table.keys_per_entry(cache.page_size)
     height = cache.slots if table.entries is None else table.entries.shape[0]
     starts = torch.arange(height, device="cpu") if table.starts is None else table.starts.long()
     if table.entries is None or table.form == "page_list":
         firsts, stops = starts[:-1], starts[1:]
-        good, rooms = (firsts >= 0) & (firsts <= stops) & (stops <= height), (stops - firsts) * keys_an_entry
+        good, rooms = (firsts >= 0) & (firsts <= stops) & (stops <= height), (stops - firsts) * keys_per_entry
     else:
-        firsts, rooms = starts, torch.full_like(starts, table.entries.shape[1] * keys_an_entry)
+        firsts, rooms = starts, torch.full_like(starts, table.entries.shape[1] * keys_per_entry)
         good = (firsts >= 0) & (firsts < height)
 
     lengths = rooms if table.kv_lens is None else table.kv_lens.long()
     if (last := table.last_page_lens) is not None:
-        good &= (rooms == 0) | ((last >= 1) & (last <= keys_an_entry))
-        lengths = (rooms - keys_an_entry + last).where(rooms != 0, 0)
+        good &= (rooms == 0) | ((last >= 1) & (last <= keys_per_entry))
+        lengths = (rooms - keys_per_entry + last).where(rooms != 0, 0)
     good &= (lengths >= 0) & (lengths <= rooms) & (lengths < FAR)
     return firsts, lengths.where(good, 0), good
 

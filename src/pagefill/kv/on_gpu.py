@@ -3,7 +3,7 @@
 from pagefill.kv.gather import gather_rows, row_copier
 from pagefill.kv.indices import gather_indices
 from pagefill.kv.merge import merge
-from pagefill.kv.transpose_v import groups_for, value_arranger
+from pagefill.kv.transpose_v import groups_for, v_transposer
 from pagefill.kv.write import write
 
-__all__ = ["gather_indices", "gather_rows", "groups_for", "merge", "row_copier", "value_arranger", "write"]
+__all__ = ["gather_indices", "gather_rows", "groups_for", "merge", "row_copier", "v_transposer", "write"]

@@ -28,17 +28,17 @@ _KEYS = tl.constexpr(VECTOR_BYTES)
 """Of a group."""
 _TILE_CHANNELS = 512
 """With four warps, a thread has four 16-byte loads in flight."""
-_MOST_BLOCKS = 4
+_MAX_BLOCKS = 4
 """With more, Triton 3.6 passes every address through shared memory."""
 
 
-def value_arranger(
+def v_transposer(
     source: Problem, slots: torch.Tensor, starts: torch.Tensor, groups: int
 ) -> Callable[[torch.Tensor, torch.Tensor], None]:
     """A function of `(v, v_out)`, for many layers. The indices are the helper's, whose starts never fall."""
     cache, requests = source.cache, starts.shape[0] - 1
     _, _, side, steps = sides(cache)
-    tile = min(_TILE_CHANNELS // side.padded, _MOST_BLOCKS)
+    tile = min(_TILE_CHANNELS // side.padded, _MAX_BLOCKS)
     by_vector = cache.layout == "vectorized" and source.adjacent_keys % VECTOR_BYTES == 0
     return Series(
         _launch, -(-groups * cache.heads // tile), as_bits,
@@ -48,7 +48,7 @@ def value_arranger(
 
 
 @triton.jit(do_not_specialize=["slots", "rows", "starts", "requests", "halvings", "groups", "pool"])
-def _arrange(
+def _transpose_v(
     v, v_out, slots, rows, starts, requests, halvings, groups, pool, steps,
     V: tl.constexpr, HEADS: tl.constexpr, BY_VECTOR: tl.constexpr, MAY_STRAY: tl.constexpr,
     TILE: tl.constexpr,
@@ -78,7 +78,7 @@ def _arrange(
             _move_vectors(v, v_out, steps, lead, block, head, V)
 
 
-_launch = Launcher(_arrange, num_warps=4)
+_launch = Launcher(_transpose_v, num_warps=4)
 
 
 @triton.jit

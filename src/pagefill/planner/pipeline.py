@@ -11,7 +11,7 @@ from pagefill.planner.stages.bits import pack_bits
 from pagefill.planner.stages.entries import check_entries
 from pagefill.planner.stages.queue import write_queue
 from pagefill.planner.stages.requests import describe_requests
-from pagefill.planner.stages.row_masks import describe_sights
+from pagefill.planner.stages.row_masks import describe_row_masks
 from pagefill.planner.stages.tiles import draft_tiles
 from pagefill.planner.stages.words import Extent, Request
 from pagefill.spec.masking import FAR
@@ -32,7 +32,7 @@ _TILES = 128
 _RECORDS = 128
 
 _describe_requests = Launcher(describe_requests, num_warps=8)
-_describe_sights = Launcher(describe_sights)
+_describe_row_masks = Launcher(describe_row_masks)
 _pack_bits = Launcher(pack_bits)
 _check_entries = Launcher(check_entries)
 _draft_tiles = Launcher(draft_tiles)
@@ -66,12 +66,12 @@ def _blocks(count: int, block: int, most: int = 2**31) -> int:
 def make_plan(
     scheduler: "Scheduler", layout: "Layout", table: Table, tokens: int, packing: Packing | None
 ) -> torch.Tensor:
-    heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, _, sided = scheduler
+    heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, _, has_decode_queue = scheduler
     count, data = table.requests, table.rule_data
     ruled = data is not None
     rule = _RULES.index(table.rule)
     window = masking.left, masking.right, masking.sink_tokens
-    # A rule's window lies about positions that only `sights` knows.
+    # A rule's window lies about positions that only `row_masks` knows.
     implied = (0, FAR, FAR, 0) if ruled else (int(masking.causal), *window)
 
     plan = torch.zeros(layout.size, dtype=torch.int32, device=table.cu_seqlens_q.device)
@@ -101,24 +101,24 @@ def make_plan(
     )
 
     if data is not None:
-        _describe_sights(
+        _describe_row_masks(
             _blocks(tokens, _TOKENS),
-            *(*shared, count, tokens, layout.sights_at),
+            *(*shared, count, tokens, layout.row_masks_at),
             *(rule, *column(data), data.stride(0), *window, _TOKENS),
         )
         if table.rule != "key_ranges" and tokens:
             sharers = _blocks(data.shape[0], tokens * _WORDS * 32, 32 * workers // tokens)
             _pack_bits(
                 tokens,
-                *(*shared, layout.sights_at, layout.bits_at, rule, *column(data), *window, _WORDS),
+                *(*shared, layout.row_masks_at, layout.bits_at, rule, *column(data), *window, _WORDS),
                 depth=sharers,
             )
 
     if table.entries is not None:
-        most_keys = rows.keys * (rows.height if table.form == "page_list" else count)
+        max_keys = rows.keys * (rows.height if table.form == "page_list" else count)
         _check_entries(
-            _blocks(most_keys + count * chunk_keys, chunk_keys, 8 * workers),
-            *(*shared, count, layout.sights_at, layout.bits_at),
+            _blocks(max_keys + count * chunk_keys, chunk_keys, 8 * workers),
+            *(*shared, count, layout.row_masks_at, layout.bits_at),
             *(*column(table.entries), pages * page_size // entry_keys, run),
             *(cell_keys, entry_keys // cell_keys, chunk_keys, *implied),
             *(ruled, _CELLS // lanes, lanes),
@@ -126,13 +126,13 @@ def make_plan(
 
     _draft_tiles(
         _blocks(layout.tiles, _TILES),
-        *(*shared, drafts, steps, count, layout.tiles, layout.sights_at),
-        *(int(sided), heads, workers, group, tile_rows, tile_keys, *implied, ruled, _TILES),
+        *(*shared, drafts, steps, count, layout.tiles, layout.row_masks_at),
+        *(int(has_decode_queue), heads, workers, group, tile_rows, tile_keys, *implied, ruled, _TILES),
     )
     _write_queue(
         _blocks(layout.tiles, _RECORDS, workers),
         *(plan, drafts, *torch.sort(steps, stable=True, descending=True)),
-        *(layout.tiles, layout.parts, layout.merges_at, layout.sights_at, layout.bits_at),
+        *(layout.tiles, layout.parts, layout.merges_at, layout.row_masks_at, layout.bits_at),
         *(heads, group, tile_rows, workers, max(16, 1 << (workers - 1).bit_length()), _RECORDS),
     )
     return plan

@@ -1,6 +1,6 @@
 """The layout of a plan: the flat int32 tensor that the planner writes and the attention kernels read.
 
-    header | records | merges | sights | bits | the planner's own working space
+    header | records | merges | row masks | bits | the planner's own working space
 
 The query heads that share a KV head are packed into rows: row r of a request is token `r // group`, head
 `r % group` of the group. A *record* is one tile of `tile_rows` such rows over a range of key tiles, for any
@@ -20,12 +20,12 @@ class Header(IntEnum):
     RECORDS = 0  # how many records there are; they start at word HEADER_WORDS
     MERGES = 1  # how many merges
     MERGES_AT = 2  # the word at which each of these parts starts, a multiple of 4
-    SIGHTS_AT = 3
+    ROW_MASKS_AT = 3
     BITS_AT = 4
-    # The last records may form a second queue; see stages/decode_queue.py. The first workers start on that one,
+    # The last records may form the decode queue; see stages/decode_queue.py. The first workers start there,
     # and every worker turns to the other queue when its own is empty.
-    SIDE_RECORDS = 5
-    SIDE_WORKERS = 6
+    DECODE_RECORDS = 5
+    DECODE_WORKERS = 6
     # Kernels do best to take the items of this many first records head by head; see stages/head_order.py.
     BY_HEAD = 7
 
@@ -41,9 +41,9 @@ class Record(IntEnum):
     SINK_STEPS = 6
     GAP = 7
 
-    # Every real row sees every key of the tiles SOLID_START <= t < SOLID_STOP, so they need no mask.
-    SOLID_START = 8
-    SOLID_STOP = 9
+    # Every real row sees every key of the tiles UNMASKED_START <= t < UNMASKED_STOP, so they need no mask.
+    UNMASKED_START = 8
+    UNMASKED_STOP = 9
     # No row sees a key outside [0, SINK_STOP) and [SEEN_START, SEEN_STOP), which lie within [0, KV_LEN).
     # Without a rule, each key inside is seen by some query of the request, so it is sound and can be loaded.
     SEEN_START = 10
@@ -69,8 +69,8 @@ class Merge(IntEnum):
     PARTS = 4  # at least 2, in key order; the first has FIRST_STEP 0
 
 
-class Sight(IntEnum):
-    """What one token of q sees, window and sink tokens applied. Only batches with a rule have sights.
+class RowMask(IntEnum):
+    """What one token of q sees, window and sink tokens applied. Only batches with a rule have row masks.
 
     It sees key j if START <= j < STOP, or SINK_START <= j < SINK_STOP, or WORD_START <= j // 32 < WORD_STOP
     and bit j % 32 of word `BITS_AT + OFFSET + j // 32` is set. All of these lie within the request's keys.
@@ -90,7 +90,7 @@ class Sight(IntEnum):
 HEADER_WORDS = 16
 RECORD_WORDS = 20
 MERGE_WORDS = 8
-SIGHT_WORDS = 8
+ROW_MASK_WORDS = 8
 
 WHOLE = -1
 FLAGGED = -2  # the request's table is bad: its rows of out and lse are NaN

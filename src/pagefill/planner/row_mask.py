@@ -12,12 +12,12 @@ from pagefill.spec.table import Rule
 class Block(NamedTuple):
     """Adjacent keys, and how some adjacent rows see them.
 
-    Each row sees all of a `solid` block, and row n sees the first n + 1 keys of a `triangle`. Of a `ragged`
-    block, `Sight.visible` tells.
+    Each row sees all of a `unmasked` block, and row n sees the first n + 1 keys of a `triangle`. Of a
+    `ragged` block, `RowMask.visible` tells.
     """
 
     keys: range
-    shape: Literal["solid", "triangle", "ragged"]
+    shape: Literal["unmasked", "triangle", "ragged"]
 
 
 def pieces(whole: range, size: int) -> Iterator[range]:
@@ -28,7 +28,7 @@ def indices(span: range) -> torch.Tensor:
     return torch.arange(span.start, span.stop, device="cpu")
 
 
-class Sight:
+class RowMask:
     """Rows and keys count from the request's first. `data` is its part of the rule, with a row a query."""
 
     def __init__(
@@ -56,12 +56,12 @@ class Sight:
 
     def blocks(self, rows: range, width: int) -> Iterator[Block]:
         """Disjoint blocks that hold all that `rows` see. Only a triangle can be wider than `width`."""
-        solid, triangle = self._solid(rows), self._triangle(rows)
+        unmasked, triangle = self._unmasked(rows), self._triangle(rows)
         if triangle:
-            solid = range(solid.start, triangle.start)
+            unmasked = range(unmasked.start, triangle.start)
             yield Block(triangle, "triangle")
-        yield from (Block(keys, "solid") for keys in pieces(solid, width))
-        start, stop = solid.start, triangle.stop if triangle else solid.stop
+        yield from (Block(keys, "unmasked") for keys in pieces(unmasked, width))
+        start, stop = unmasked.start, triangle.stop if triangle else unmasked.stop
         for span in self.spans(rows):
             sides = [_clip(span, 0, start), _clip(span, stop, span.stop)] if start < stop else [span]
             for side in sides:
@@ -88,10 +88,12 @@ class Sight:
         seen = torch.zeros(self._kv_len, dtype=torch.bool, device="cpu")
         for rows in pieces(range(self._q_len), 256):
             for keys, shape in self.blocks(rows, 4096):
-                seen[keys.start : keys.stop] |= True if shape == "solid" else self.visible(rows, keys).any(0)
+                seen[keys.start : keys.stop] |= (
+                    True if shape == "unmasked" else self.visible(rows, keys).any(0)
+                )
         return seen.nonzero().flatten()
 
-    def _solid(self, rows: range) -> range:
+    def _unmasked(self, rows: range) -> range:
         """Keys that every row sees; not always all of them."""
         masking = self._masking
         first, last = self._extent(rows)

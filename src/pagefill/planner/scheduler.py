@@ -5,7 +5,13 @@ from typing import NamedTuple
 import torch
 
 from pagefill.errors import refusal
-from pagefill.planner.plan_format import HEADER_WORDS, MERGE_WORDS, RECORD_WORDS, SIGHT_WORDS, partial_slots
+from pagefill.planner.plan_format import (
+    HEADER_WORDS,
+    MERGE_WORDS,
+    RECORD_WORDS,
+    ROW_MASK_WORDS,
+    partial_slots,
+)
 from pagefill.spec.masking import Masking
 from pagefill.spec.problem import Packing
 from pagefill.spec.table import Table
@@ -19,7 +25,7 @@ class Layout(NamedTuple):
     parts: int
     """The most parts that the split row tiles may have in all."""
     merges_at: int
-    sights_at: int
+    row_masks_at: int
     bits_at: int
     size: int
 
@@ -36,18 +42,18 @@ class Scheduler(NamedTuple):
     masking: Masking
     split: bool
     """Whether a row tile's keys may be shared among workers."""
-    sided: bool = False
-    """Whether the kernel can work on a side queue."""
+    has_decode_queue: bool = False
+    """Whether the kernel can work on a decode queue."""
 
     def layout(self, table: Table, tokens: int) -> Layout:
         tiles = tokens * self.group // self.tile_rows + table.requests + 1
         parts = partial_slots(self.workers) // self.heads if self.split else 0
         merges_at = HEADER_WORDS + (tiles + parts) * RECORD_WORDS
-        sights_at = merges_at + parts // 2 * MERGE_WORDS
-        bits_at = size = sights_at if table.rule == "none" else sights_at + tokens * SIGHT_WORDS
+        row_masks_at = merges_at + parts // 2 * MERGE_WORDS
+        bits_at = size = row_masks_at if table.rule == "none" else row_masks_at + tokens * ROW_MASK_WORDS
         if table.rule_data is not None and table.rule != "key_ranges":
             size = bits_at + table.rule_data.shape[0] // 32 + 2 * tokens  # a row's ends may each add a word
-        return Layout(tiles, parts, merges_at, sights_at, bits_at, size)
+        return Layout(tiles, parts, merges_at, row_masks_at, bits_at, size)
 
     def size(self, table: Table, tokens: int) -> int:
         return self.layout(table, tokens).size

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from pagefill.errors import PagefillError, refusal, shown
-from pagefill.planner.row_mask import Sight, indices
+from pagefill.planner.row_mask import RowMask, indices
 from pagefill.spec.cache import Cache
 from pagefill.spec.masking import FAR, Masking
 from pagefill.spec.table import ENTRIES_NAME, STARTS_NAME, Table
@@ -34,14 +34,14 @@ class Request(NamedTuple):
         slots = self.start + keys if table.form == "varlen" else self.entries(table)[keys].long()
         return slots // page_size, slots % page_size
 
-    def sight(self, table: Table, masking: Masking) -> Sight:
+    def row_mask(self, table: Table, masking: Masking) -> RowMask:
         data = table.rule_data
         if data is not None and table.rule == "key_ranges":
             data = data[self.q_start : self.q_start + self.q_len].cpu()
         elif data is not None:
             width = _mask_width(table, self.q_len, self.kv_len)
             data = data[self.mask_start :][: self.q_len * width].cpu().view(self.q_len, width)
-        return Sight(self.q_len, self.kv_len, masking, table.rule, data)
+        return RowMask(self.q_len, self.kv_len, masking, table.rule, data)
 
 
 def check_table(table: Table, tokens: int | None, cache: Cache, masking: Masking | None) -> list[Request]:
@@ -65,7 +65,9 @@ def check_table(table: Table, tokens: int | None, cache: Cache, masking: Masking
         _check_rule(table, bounds[-1], mask_size)
     if table.entries is not None:
         for request in requests:
-            seen = indices(range(request.kv_len)) if masking is None else request.sight(table, masking).seen()
+            seen = (
+                indices(range(request.kv_len)) if masking is None else request.row_mask(table, masking).seen()
+            )
             _check_entries(table, request, seen, cache)
     return requests
 

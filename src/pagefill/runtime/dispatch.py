@@ -128,7 +128,7 @@ def _prepare(batch: Batch, setting: Setting, tokens: int, place: Place) -> Launc
     scratch = kept(batch, ("scratch", kernel.scratch_key, place, get_ident()), kernel.scratch)
     if choice.route is None or indices is None:
         return Launch(kernel, table, plan, scratch, None)
-    gatherer = Gatherer(setting.problem, setting.arranged, choice.route, indices)
+    gatherer = Gatherer(setting.problem, setting.v_transposed, choice.route, indices)
     return Launch(kernel, gathered_table(table, indices), plan, scratch, gatherer)
 
 

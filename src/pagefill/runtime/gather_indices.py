@@ -14,7 +14,7 @@ from pagefill.kv import on_cpu
 from pagefill.runtime.batch_state import device_table, kept, moved
 from pagefill.spec.batch import Batch
 from pagefill.spec.cache import Cache
-from pagefill.spec.limits import MOST_SLOTS
+from pagefill.spec.limits import MAX_SLOTS
 from pagefill.spec.table import Table
 
 # Reusing a page list costs scratch for all of its entries, so it may exceed max_kv_tokens by only so much.
@@ -81,7 +81,7 @@ def route_for(
 
 
 def checked_route(route: Route, table: Table) -> Route:
-    if route.capacity + table.requests >= MOST_SLOTS:
+    if route.capacity + table.requests >= MAX_SLOTS:
         raise refusal(
             "max_kv_tokens", f"{route.capacity}, given or implied", "fewer than 2^31 keys to gather"
         )

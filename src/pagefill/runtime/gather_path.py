@@ -28,16 +28,18 @@ def scratch_bytes(problem: Problem, capacity: int) -> int:
     return capacity * cache.heads * (cache.head_size + cache.value_size) * gathered_dtype(problem).itemsize
 
 
-def gathered_problem(problem: Problem, q_alignment: int, rows: int, arranged: bool) -> Problem:
+def gathered_problem(problem: Problem, q_alignment: int, rows: int, v_transposed: bool) -> Problem:
     dtype, heads = gathered_dtype(problem), problem.cache.heads
     size, value_size = problem.cache.head_size, problem.cache.value_size
     v_line = size if problem.latent else value_size
     k_strides, v_strides = (Strides(heads * line, 0, line) for line in (size, v_line))
-    if arranged:  # a page of V is a group of keys
+    if v_transposed:  # a page of V is a group of keys
         v_strides = Strides(heads * value_size * VECTOR_BYTES, 0, value_size * VECTOR_BYTES)
     cache = Cache("slots", dtype, rows, 1, heads, size, value_size, k_strides, v_strides)
     bits = q_alignment | (size | v_line) * dtype.itemsize
-    return problem._replace(cache=cache, alignment=bits & -bits, form="varlen", run=1, arranged=arranged)
+    return problem._replace(
+        cache=cache, alignment=bits & -bits, form="varlen", run=1, v_transposed=v_transposed
+    )
 
 
 def gathered_table(table: Table, indices: Indices) -> Table:
@@ -53,14 +55,14 @@ class Gatherer:
     a server keeps the batch of a captured graph; and two threads could overwrite each other's.
     """
 
-    def __init__(self, problem: Problem, arranged: bool, route: Route, indices: Indices) -> None:
+    def __init__(self, problem: Problem, v_transposed: bool, route: Route, indices: Indices) -> None:
         self.route, self.indices = route, indices
-        self._problem, self._v_by_row = problem, not (problem.latent or arranged)
+        self._problem, self._v_by_row = problem, not (problem.latent or v_transposed)
         self._rows, self._dtype = scratch_rows(indices.slots.shape[0]), gathered_dtype(problem)
         kernels = kernels_for(problem.device)
         self._copy = kernels.row_copier(problem.cache, self._v_by_row, *indices, self._dtype)
-        self._groups = kernels.groups_for(self._rows, indices.starts.shape[0] - 1) if arranged else 0
-        self._arrange = kernels.value_arranger(problem, *indices, self._groups) if arranged else None
+        self._groups = kernels.groups_for(self._rows, indices.starts.shape[0] - 1) if v_transposed else 0
+        self._transpose_v = kernels.v_transposer(problem, *indices, self._groups) if v_transposed else None
 
     def __call__(
         self, k: torch.Tensor, v: torch.Tensor, k_scale: Scale, v_scale: Scale
@@ -70,9 +72,9 @@ class Gatherer:
         cache = problem.cache
         k_out, v_out = empty_rows(cache, k, own_v, rows, self._dtype)
         self._copy(k, own_v, k_out, v_out)
-        if self._arrange is not None:
+        if self._transpose_v is not None:
             v_out = v.new_empty(self._groups, cache.heads, cache.value_size, VECTOR_BYTES)
-            self._arrange(v, v_out)
+            self._transpose_v(v, v_out)
         if type(k_scale) is not float:
             k_scale = _gathered_scale(k_scale, problem.k_scale, cache, self.indices, rows)
         if type(v_scale) is not float:

@@ -10,7 +10,7 @@ from pagefill.spec import memory
 from pagefill.spec.checks import Keywords, Numbers, describe_call
 from pagefill.spec.table import Table
 
-MOST_CALLS = 4096
+MAX_CALLS = 4096
 Signature = tuple[object, ...]
 
 
@@ -38,7 +38,7 @@ def checked(
     if call is None:
         call = _check(q, k, v, table, Keywords._make(keywords))
         if signature is not None:
-            if len(_calls) >= MOST_CALLS:
+            if len(_calls) >= MAX_CALLS:
                 _calls.clear()
             _calls[signature] = call
     return call

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from pagefill import env
-from pagefill.api.merge import join
-from pagefill.api.write import store
 from pagefill.jit.streams import current_place, is_capturing, made_current
 from pagefill.jit.torch_library import once_a_trace, operator, source_digest
 from pagefill.planner.validation import check_table
@@ -19,7 +17,9 @@ from pagefill.runtime import batch_state, dispatch
 from pagefill.runtime.gather_indices import Indices, Route, checked_route, fresh_indices, key_bound, no_bound
 from pagefill.runtime.gather_path import copy_rows, empty_rows
 from pagefill.runtime.memo import checked
+from pagefill.runtime.merge import join
 from pagefill.runtime.traced_plans import Plans, empty_plans, make_plans, planned_batch, traced_setting
+from pagefill.runtime.write import store
 from pagefill.spec.cache import Cache
 from pagefill.spec.checks import Keywords, check_batch, describe_call, describe_pool, on_device, split_scale
 from pagefill.spec.problem import Problem

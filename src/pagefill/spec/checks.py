@@ -4,7 +4,6 @@ from typing import NamedTuple, cast
 
 import torch
 
-from pagefill.backends import NAMES
 from pagefill.errors import refusal, require_choice, require_flag, require_number, require_tensor, shown
 from pagefill.spec import limits
 from pagefill.spec.batch import Batch
@@ -14,6 +13,8 @@ from pagefill.spec.problem import Problem
 from pagefill.spec.scales import Scale, cache_scale, query_scale
 from pagefill.spec.table import Table, named_tensors
 
+BACKENDS = ("hopper", "triton", "cpu")
+"""In order of preference."""
 PATHS = ("auto", "direct", "gather")
 
 
@@ -84,7 +85,7 @@ def describe_call(
     cache = describe_pool(k_cache, require_tensor("v_cache", v_cache), table)
     _check_query(q, cache)
     require_flag("return_lse", given.return_lse)
-    require_choice("backend", given.backend, ("auto", *NAMES))
+    require_choice("backend", given.backend, ("auto", *BACKENDS))
     require_choice("path", given.path, PATHS)
     heads = q.shape[1]
     _check_by_head("sink_logits", given.sink_logits, q.device, [(heads,)])
@@ -153,7 +154,7 @@ def check_table_tensors(table: Table, device: torch.device) -> None:
 
 def check_softcap(softcap: float | None) -> float:
     cap = 0.0 if softcap is None else require_number("softcap", softcap)
-    if cap != 0 and not 1 / limits.MOST_SOFTCAP <= cap <= limits.MOST_SOFTCAP:
+    if cap != 0 and not 1 / limits.MAX_SOFTCAP <= cap <= limits.MAX_SOFTCAP:
         raise refusal("softcap", softcap, "a number from 2^-32 to 2^32, or None or 0 for no cap")
     return cap
 

@@ -37,8 +37,8 @@ class Problem(NamedTuple):
     invariant: bool
     latent: bool = False
     """Whether V is the leading channels of K, so that one copy serves both."""
-    arranged: bool = False
-    """Whether the gather path has arranged V for FP8 products, as kv/transpose_v.py describes."""
+    v_transposed: bool = False
+    """Whether the gather path has transposed V for FP8 products, as kv/transpose_v.py describes."""
 
     @property
     def group(self) -> int:

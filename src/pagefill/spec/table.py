@@ -44,7 +44,7 @@ class Table(NamedTuple):
     def requests(self) -> int:
         return self.cu_seqlens_q.shape[0] - 1
 
-    def keys_an_entry(self, page_size: int) -> int:
+    def keys_per_entry(self, page_size: int) -> int:
         return page_size if self.form in ("block_table", "page_list") else 1
 
 

@@ -6,7 +6,7 @@ from pagefill.backends.cpu.kernel import CpuKernel
 from pagefill.planner.host import CpuPlanner
 from pagefill.spec.problem import Problem
 
-__all__ = ["arranges_values", "kernel_for", "unavailable"]
+__all__ = ["kernel_for", "transposes_v", "unavailable"]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -17,5 +17,5 @@ def kernel_for(problem: Problem, source: Problem) -> CpuKernel:
     return CpuKernel(problem, CpuPlanner(source.cache.pages, source.cache.page_size, source.masking))
 
 
-def arranges_values(problem: Problem) -> bool:
+def transposes_v(problem: Problem) -> bool:
     return False

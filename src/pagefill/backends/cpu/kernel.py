@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from pagefill.backends.cpu.pool import Pool
 from pagefill.backends.cpu.softmax import Merger, Part, explicit, fused
 from pagefill.planner.host import CpuPlanner, read_plan
-from pagefill.planner.row_mask import Sight, indices, pieces
+from pagefill.planner.row_mask import RowMask, indices, pieces
 from pagefill.planner.validation import Request
 from pagefill.spec.cache import FP8, dtype_name
 from pagefill.spec.problem import Operands, Problem
@@ -58,9 +58,9 @@ class CpuKernel:
         layer, end = _Layer(self, operands, table), 0
         with torch.autocast("cpu", enabled=False):
             for request in read_plan(plan):
-                sight = request.sight(table, self.problem.masking)
+                row_mask = request.row_mask(table, self.problem.masking)
                 for rows in pieces(range(request.q_len), self.rows):
-                    layer.attend(request, sight, rows)
+                    layer.attend(request, row_mask, rows)
                 end = request.q_start + request.q_len
         layer.store(slice(end, None), None)
 
@@ -81,10 +81,10 @@ class _Layer:
         final = kernel.method == "fused" and not scaled and operands.sink_logits is None
         self._lone_block_dtype = cache.dtype if final else torch.float32
 
-    def attend(self, request: Request, sight: Sight, rows: range) -> None:
+    def attend(self, request: Request, row_mask: RowMask, rows: range) -> None:
         tokens = slice(request.q_start + rows.start, request.q_start + rows.stop)
         walk = self._fixed_parts if self._kernel.method == "invariant" else self._parts
-        parts = walk(tokens, request, sight, rows)
+        parts = walk(tokens, request, row_mask, rows)
         first = next(parts, None)
         if first is None:
             return self.store(tokens, None)
@@ -123,16 +123,16 @@ class _Layer:
         by_head: torch.Tensor = q.unflatten(1, self._heads).permute(1, 2, 0, 3)
         return by_head if self._kernel.method == "fused" else by_head.contiguous()
 
-    def _parts(self, tokens: slice, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
+    def _parts(self, tokens: slice, request: Request, row_mask: RowMask, rows: range) -> Iterator[Part]:
         """Blocks cut to what the rows see. A key that none of them sees is left out, so it is never read."""
         is_fused = self._kernel.method == "fused"
         scale, softcap = abs(self._operands.scale), self._operands.softcap
-        blocks = list(sight.blocks(rows, self._kernel.keys))
+        blocks = list(row_mask.blocks(rows, self._kernel.keys))
         q = self._queries(tokens, self._lone_block_dtype if len(blocks) == 1 else torch.float32)
         for keys, shape in blocks:
-            visible, bias, seen = None, self._alibi(request, sight, rows, keys), None
+            visible, bias, seen = None, self._alibi(request, row_mask, rows, keys), None
             if shape == "ragged" or (shape == "triangle" and not is_fused):
-                visible = sight.visible(rows, keys)
+                visible = row_mask.visible(rows, keys)
                 seen = _seen_columns(visible)
                 if seen is not None:
                     if len(seen) == 0:
@@ -144,14 +144,14 @@ class _Layer:
             else:
                 yield explicit(q, k, v, scale, softcap, bias, visible)
 
-    def _fixed_parts(self, tokens: slice, request: Request, sight: Sight, rows: range) -> Iterator[Part]:
+    def _fixed_parts(self, tokens: slice, request: Request, row_mask: RowMask, rows: range) -> Iterator[Part]:
         """Blocks of one shape at absolute positions, filled out with zeros, so a row's sums never vary."""
         width, spare_rows = self._kernel.keys, self._kernel.rows - len(rows)
         q = pad(self._queries(tokens, torch.float32), (0, 0, 0, spare_rows))
-        spans = sight.spans(rows)
+        spans = row_mask.spans(rows)
         for start in sorted({n for span in spans for n in range(span[0] // width * width, span.stop, width)}):
             keys = range(start, min(start + width, request.kv_len))
-            visible, bias = sight.visible(rows, keys), self._alibi(request, sight, rows, keys)
+            visible, bias = row_mask.visible(rows, keys), self._alibi(request, row_mask, rows, keys)
             seen = visible.any(0).nonzero().flatten()
             if len(seen) == 0:
                 continue
@@ -176,11 +176,11 @@ class _Layer:
             page, row = request.locate(self._table, picked, self._cache.page_size)
         return self._k.read(page, row, dtype), self._v.read(page, row, dtype)
 
-    def _alibi(self, request: Request, sight: Sight, rows: range, keys: range) -> torch.Tensor | None:
+    def _alibi(self, request: Request, row_mask: RowMask, rows: range, keys: range) -> torch.Tensor | None:
         if self._operands.alibi_slopes is None:
             return None
         slopes = self._operands.alibi_slopes[request.number].reshape(*self._heads, 1, 1)
-        return -slopes * sight.offsets(rows, keys).abs_()
+        return -slopes * row_mask.offsets(rows, keys).abs_()
 
 
 def _seen_columns(visible: torch.Tensor) -> torch.Tensor | None:

@@ -35,7 +35,7 @@ def kernel_for(problem: Problem, source: Problem) -> HopperKernel:
     return HopperKernel(problem, source)
 
 
-def arranges_values(problem: Problem) -> bool:
+def transposes_v(problem: Problem) -> bool:
     return problem.q_dtype.itemsize == 1 and not problem.latent and not shares_rows(problem)
 
 

@@ -23,7 +23,7 @@ class Boxes(NamedTuple):
     keys: int
     k: Map
     v: Map
-    """Unused if V comes with K's tile, or is arranged, in plain runs of bytes."""
+    """Unused if V comes with K's tile, or is transposed, in plain runs of bytes."""
 
 
 def choose_boxes(problem: Problem, tiling: Tiling) -> Boxes | None:
@@ -47,7 +47,7 @@ def choose_boxes(problem: Problem, tiling: Tiling) -> Boxes | None:
         v = _map(problem, cache.v_strides, [*v_axes, (1, 1, 128)], v_bytes, keys)
     else:
         k = _linear(problem, cache.k_strides, k_bytes, k_bytes, keys)
-        unmapped = problem.arranged or tiling.latent
+        unmapped = problem.v_transposed or tiling.latent
         v = k if unmapped else _linear(problem, cache.v_strides, v_bytes, width * size, keys)
     return Boxes(keys, k, v) if k and v else None
 

@@ -37,7 +37,7 @@ class Build(NamedTuple):
     """Keys a bulk copy; 0 for none."""
     adjacent_keys: bool
     """Whether each 16 bytes of a vectorized V can be copied at once."""
-    arranged: bool
+    v_transposed: bool
     alignment: int
 
     rule: Rule
@@ -60,7 +60,7 @@ class Build(NamedTuple):
             f"hopper page_size={self.page_size} layout={'vectorized' if self.vectorized else 'linear'}",
             f"table={self.form} q/kv/out={types} head={self.head_size}/{self.value_size} group={self.group}",
             *option_words(self, self.positive),
-            *["arranged"] * self.arranged,
+            *["v_transposed"] * self.v_transposed,
             *["latent"] * self.tiling.latent,
             f"tile={self.tiling.tile_rows}x{self.tiling.tile_keys}",
             f"copies={self.box}_keys" if self.box else f"copies={self.alignment}_bytes",
@@ -110,7 +110,7 @@ def _describe_build(problem: Problem, tiling: Tiling, boxes: Boxes | None) -> Bu
         page_size=cache.page_size,
         box=boxes.keys if boxes else 0,
         adjacent_keys=vectorized and chunks_are_whole and problem.alignment >= VECTOR_BYTES,
-        arranged=problem.arranged,
+        v_transposed=problem.v_transposed,
         alignment=problem.alignment,
         rule=problem.rule,
         causal=problem.masking.causal,

@@ -17,7 +17,7 @@ from pagefill.spec.table import Table
 
 _COUNTER_WORDS = 32
 _LOG2E = math.log2(math.e)
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 
 # args.cuh's Args, padded to its alignment. Fields that seldom change come packed: maps, pools, views, counts.
 ARGUMENTS = struct.Struct("256s 3q 3q 96s q 2I 6q 128s 20s 3f 16x")
@@ -46,7 +46,7 @@ class HopperKernel:
             source.cache.page_size,
             problem.masking,
             split=not problem.invariant,
-            sided=True,
+            has_decode_queue=True,
         )
         self._partial_rows = 0 if problem.invariant else partial_slots(self._workers) * tiling.tile_rows
         self.scratch_key = ("hopper", self._partial_rows, cache.value_size)
@@ -117,7 +117,7 @@ class HopperKernel:
             driver.tensor_map(k_at, boxes.k.shape) + driver.tensor_map(v_at, boxes.v.shape) if boxes else b""
         )
         layer = maps, _POOLS.pack(k_at, *self._k_strides, v_at, *self._v_strides)
-        if len(self._layers) >= _MOST_LAYERS:
+        if len(self._layers) >= _MAX_LAYERS:
             self._layers.clear()
         self._layers[k_at, v_at] = layer
         return layer

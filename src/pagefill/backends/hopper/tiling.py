@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     product_width: int
     """The columns of P V that one instruction makes."""
     lazy: bool
-    """Whether solid tiles skip the maximum. A tile may then be redone, so its K is held longer."""
+    """Whether unmasked tiles skip the maximum. A tile may then be redone, so its K is held longer."""
     producer_registers: int
     warpgroups: int
 
@@ -68,18 +68,18 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         """For O, the scores and the weights. The folded loop's weights replace its scores."""
         return own_width // 2 + keys // 2 + (0 if folds else keys * q_bytes // 8)
 
-    def most_stages(keys: int) -> int:
+    def max_stages(keys: int) -> int:
         return _stages(problem, rows, keys, 0 if latent else width, relays)
 
     def fits(keys: int) -> bool:
-        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and most_stages(keys) >= 2
+        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and max_stages(keys) >= 2
 
     keys = tile_keys or next(filter(fits, (128, 96, 80, 64, 48, 32, 16)))
     # Where products are this short beside the softmax, two consumers leave the tensor cores idle.
     three = plain and not widens and cache.head_size * q_bytes <= 128 and registers(keys) <= _THIRD_REGISTERS
     three = three and not halved and problem.rule == "none"
     rows = 192 if three else rows
-    stages = min(most_stages(keys), 4)
+    stages = min(max_stages(keys), 4)
     with_q = registers(keys) + round_up(cache.head_size * q_bytes, 32) // 8
     holds_q = with_q + 32 * folds <= budget and not (three or widens or relays)
     needed = (with_q if holds_q else registers(keys)) + 32 * folds  # a folded product overlaps the weights
@@ -121,7 +121,7 @@ def _stages(problem: Problem, rows: int, keys: int, width: int, relays: bool) ->
 
     doubled = _notes(problem) * keys * 4
     doubled += tile(keys, head_size) if kv_bytes < q_bytes else 0
-    doubled += tile(keys, width) if kv_bytes == 1 and not problem.arranged else 0
+    doubled += tile(keys, width) if kv_bytes == 1 and not problem.v_transposed else 0
     free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * doubled
     free -= relays * 128 * (keys + 8)
     values = tile(keys, width * q_bytes)

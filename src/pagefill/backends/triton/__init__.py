@@ -25,7 +25,7 @@ def kernel_for(problem: Problem, source: Problem) -> TritonKernel:
     return TritonKernel(problem, source, *chips.of_device(problem.device))
 
 
-def arranges_values(problem: Problem) -> bool:
+def transposes_v(problem: Problem) -> bool:
     return False
 
 

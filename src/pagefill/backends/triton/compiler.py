@@ -31,7 +31,7 @@ class _CachedSource(ASTSource):  # type: ignore[misc]
 
 def compile_build(build: Build, tiling: Tiling, chip: Chip) -> Binaries:
     """From Triton's cache, or else compiled into it. This needs no GPU."""
-    for stages in range(_most_stages(build, tiling, chip), 0, -1):  # they change neither the plan nor a bit
+    for stages in range(_max_stages(build, tiling, chip), 0, -1):  # they change neither the plan nor a bit
         options = {"num_warps": tiling.warps, "num_stages": stages, "maxnreg": tiling.registers}
         binary = _compile(attend, build._replace(edge_stages=min(build.edge_stages, stages)), chip, options)
         if binary.metadata.shared <= chip.shared_bytes:
@@ -47,7 +47,7 @@ def compile_build(build: Build, tiling: Tiling, chip: Chip) -> Binaries:
     )
 
 
-def _most_stages(build: Build, tiling: Tiling, chip: Chip) -> int:
+def _max_stages(build: Build, tiling: Tiling, chip: Chip) -> int:
     """Saves compiling what surely does not fit: Hopper keeps Q and every stage in shared memory."""
     if chip.family != "hopper":
         return tiling.stages

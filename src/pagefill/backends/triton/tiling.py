@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
     tile_keys: int
     warps: int
     stages: int
-    """Of the loop over solid tiles. A build that would not fit in shared memory gets fewer."""
+    """Of the loop over unmasked tiles. A build that would not fit in shared memory gets fewer."""
     residents: int
     """The programs that share a multiprocessor, as the planner counts them."""
     registers: int | None = None

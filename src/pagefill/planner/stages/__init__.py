@@ -3,7 +3,7 @@
 | Stage      | Work                                                           | Runs for        |
 |------------|----------------------------------------------------------------|-----------------|
 | `requests` | checks each request's bounds and numbers its tiles             | every batch     |
-| `sights`   | says what each token sees                                      | a rule          |
+| `row_masks`   | says what each token sees                                      | a rule          |
 | `bits`     | packs each token's row of the mask                             | a mask or tree  |
 | `entries`  | checks the table entries of the keys that are seen             | a paged table   |
 | `tiles`    | drafts a record for each row tile                              | every batch     |

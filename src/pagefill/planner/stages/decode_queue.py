@@ -1,4 +1,4 @@
-"""Decides which records go to the side queue, and how many workers start there.
+"""Decides which records go to the decode queue, and how many workers start there.
 
 A *lone* record is its request's only row tile, as in decoding. No other shares its keys, so it runs at the
 speed of memory, while the rest run at that of the tensor cores. One after the other, each kind would leave
@@ -20,7 +20,7 @@ SHARE = constants(
 
 
 @inline
-def side_limit(
+def decode_limit(
     requests: tl.tensor,
     count: tl.tensor,
     heads: tl.tensor,
@@ -56,7 +56,7 @@ def side_limit(
 
 
 @inline
-def survey_side(
+def survey_decodes(
     ranking: tl.tensor, tiles: tl.tensor, main: tl.tensor, main_load: tl.tensor, workers: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """How many records follow the `main` ones in `ranking`, their load, and the workers that start there."""

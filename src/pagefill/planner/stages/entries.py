@@ -8,7 +8,7 @@ import triton.language as tl
 
 from pagefill.jit.triton_language import anywhere, inline, kernel, read, within
 from pagefill.planner.stages.ranges import seen_by_any, walk
-from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, SIGHT, find_request
+from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, ROW_MASK, find_request
 
 
 @inline
@@ -25,15 +25,17 @@ def joint_extent(extents: tl.tensor, q_len: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @inline
-def in_any_sight(key: tl.tensor, sights: tl.tensor, bits: tl.tensor, q_len: tl.tensor) -> tl.tensor:
+def in_any_row_mask(key: tl.tensor, row_masks: tl.tensor, bits: tl.tensor, q_len: tl.tensor) -> tl.tensor:
     seen = key < 0
     for i in range(q_len):
-        sight = sights + i * SIGHT.WORDS
-        packed = within(key >> 5, tl.load(sight + SIGHT.WORD_START), tl.load(sight + SIGHT.WORD_STOP))
-        word = tl.load(bits + tl.load(sight + SIGHT.OFFSET) + (key >> 5), packed, other=0)
+        row_mask = row_masks + i * ROW_MASK.WORDS
+        packed = within(
+            key >> 5, tl.load(row_mask + ROW_MASK.WORD_START), tl.load(row_mask + ROW_MASK.WORD_STOP)
+        )
+        word = tl.load(bits + tl.load(row_mask + ROW_MASK.OFFSET) + (key >> 5), packed, other=0)
         seen |= ((word >> (key & 31)) & 1) != 0
-        seen |= within(key, tl.load(sight + SIGHT.START), tl.load(sight + SIGHT.STOP))
-        seen |= within(key, tl.load(sight + SIGHT.SINK_START), tl.load(sight + SIGHT.SINK_STOP))
+        seen |= within(key, tl.load(row_mask + ROW_MASK.START), tl.load(row_mask + ROW_MASK.STOP))
+        seen |= within(key, tl.load(row_mask + ROW_MASK.SINK_START), tl.load(row_mask + ROW_MASK.SINK_STOP))
     return seen
 
 
@@ -43,7 +45,7 @@ def check_entries(
     requests: tl.tensor,
     extents: tl.tensor,
     count: tl.int32,
-    sights_at: tl.int32,
+    row_masks_at: tl.int32,
     bits_at: tl.int32,
     entries: tl.int64,
     stride: tl.int64,
@@ -91,8 +93,8 @@ def check_entries(
                 seen = (lane < run) & ((key < sink_stop) | ((start < key + cell_keys) & (key < stop)))
                 if RULED:  # noqa: SIM102
                     if looks == 1:
-                        sights = plan + sights_at + q_start * SIGHT.WORDS
-                        seen &= in_any_sight(key.to(tl.int32), sights, plan + bits_at, q_len)
+                        row_masks = plan + row_masks_at + q_start * ROW_MASK.WORDS
+                        seen &= in_any_row_mask(key.to(tl.int32), row_masks, plan + bits_at, q_len)
                 entry = read(entries, base + (cell.to(tl.int32) // entry_cells).to(tl.int64) * stride, seen)
                 bad |= seen & ~within(entry, lane, pool)
                 lowest = tl.where(seen, tl.minimum(lowest, entry - lane), lowest)

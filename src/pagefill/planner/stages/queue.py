@@ -1,4 +1,4 @@
-"""Writes the header, records and merges: long records, the pieces of their tails, short ones, the side queue.
+"""Writes the header, merges and records: long ones, the pieces of their tails, short ones, the decode queue.
 
 Every program makes the same decisions for itself, which saves a launch, and writes its share of the records.
 """
@@ -7,7 +7,7 @@ import triton.language as tl
 
 from pagefill.jit.triton_language import kernel
 from pagefill.planner.stages.balance import COST, count_long, cut_late_records, mean_load, tally
-from pagefill.planner.stages.decode_queue import survey_side
+from pagefill.planner.stages.decode_queue import survey_decodes
 from pagefill.planner.stages.head_order import count_by_head
 from pagefill.planner.stages.words import HEADER, MERGE, RECORD
 
@@ -19,9 +19,9 @@ def write_queue(
     steps: tl.tensor,  # of the drafts, in `order`; less FAR for those that are not in the main queue
     order: tl.tensor,
     tiles: tl.int32,
-    most_parts: tl.int32,
+    max_parts: tl.int32,
     merges_at: tl.int32,
-    sights_at: tl.int32,
+    row_masks_at: tl.int32,
     bits_at: tl.int32,
     heads: tl.int32,
     group: tl.int32,
@@ -32,14 +32,14 @@ def write_queue(
 ) -> None:
     main, main_load = tally(steps, tiles, 1)
     main_load += main.to(tl.int64) * COST.ITEM
-    side, side_load, side_workers = survey_side(steps, tiles, main, main_load, workers)
+    side, decode_load, decode_workers = survey_decodes(steps, tiles, main, main_load, workers)
     records = main + side
 
-    main_workers = workers - side_workers
-    mean = mean_load(main_load + side_load, heads, workers)
+    main_workers = workers - decode_workers
+    mean = mean_load(main_load + decode_load, heads, workers)
     mean = tl.maximum(mean, mean_load(main_load, heads, main_workers))
-    long = count_long(steps, main, mean, most_parts)
-    late, tail, pieces = cut_late_records(steps, long, mean, heads, main_workers, most_parts, WORKERS)
+    long = count_long(steps, main, mean, max_parts)
+    late, tail, pieces = cut_late_records(steps, long, mean, heads, main_workers, max_parts, WORKERS)
 
     cut = pieces > 0
     parts = tl.where(cut, pieces + 1, 0)
@@ -52,10 +52,10 @@ def write_queue(
         tl.store(plan + HEADER.RECORDS, records + added)
         tl.store(plan + HEADER.MERGES, merges)
         tl.store(plan + HEADER.MERGES_AT, merges_at)
-        tl.store(plan + HEADER.SIGHTS_AT, sights_at)
+        tl.store(plan + HEADER.ROW_MASKS_AT, row_masks_at)
         tl.store(plan + HEADER.BITS_AT, bits_at)
-        tl.store(plan + HEADER.SIDE_RECORDS, side)
-        tl.store(plan + HEADER.SIDE_WORKERS, side_workers)
+        tl.store(plan + HEADER.DECODE_RECORDS, side)
+        tl.store(plan + HEADER.DECODE_WORKERS, decode_workers)
         longest = drafts + tl.load(order) * RECORD.WORDS
         request_tiles = tl.load(longest + RECORD.Q_LEN, main > 0, other=0) * group // tile_rows
         uncut = tl.min(tl.where(cut, late, main), 0)

@@ -1,10 +1,10 @@
-"""Writes each token's sight and extent, as far as they are ranges. `bits` adds the rest."""
+"""Writes each token's row mask and extent, as far as they are ranges. `bits` adds the rest."""
 
 import triton.language as tl
 
 from pagefill.jit.triton_language import clip, inline, kernel, read, read_flags
 from pagefill.planner.stages.ranges import join_sinks, tidy
-from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, RULE, SIGHT, find_request
+from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, ROW_MASK, RULE, find_request
 
 
 @inline
@@ -18,13 +18,13 @@ def count_flags(flags: tl.tensor, stride: tl.tensor, start: tl.tensor, length: t
 
 
 @kernel
-def describe_sights(
+def describe_row_masks(
     plan: tl.tensor,
     requests: tl.tensor,
     extents: tl.tensor,
     count: tl.int32,
     tokens: tl.int32,
-    sights_at: tl.int32,
+    row_masks_at: tl.int32,
     rule: tl.int32,
     data: tl.int64,
     data_stride: tl.int64,
@@ -50,13 +50,13 @@ def describe_sights(
     depth = count_flags(data, data_stride, row, tl.where(tree, q_len, 0)) - 1
     position = tl.where(sound, prefix + tl.where(tree, depth, i), 0)
 
-    # The rule's own range. A mask has none, but counts as solid throughout until `bits` finds a hole.
+    # The rule's own range. A mask has none, but counts as unmasked throughout until `bits` finds a hole.
     rule_start = clip(read(data, token * data_row_stride, ranged), 0, kv_len)
     rule_stop = read(data, token * data_row_stride + data_stride, ranged)
     rule_stop = clip(tl.where(tree, prefix, tl.where(masked, kv_len, rule_stop)), 0, kv_len)
     start, stop = tidy(tl.maximum(rule_start, position - left), tl.minimum(rule_stop, position + 1 + right))
     sink_start, sink_stop = tidy(rule_start, tl.minimum(rule_stop, sinks))
-    solid_start, solid_stop = join_sinks(sink_start, sink_stop, start, stop)
+    unmasked_start, unmasked_stop = join_sinks(sink_start, sink_stop, start, stop)
     start, stop = tidy(start, tl.where(masked, 0, stop))
     sink_stop = tl.where(masked, 0, sink_stop)
 
@@ -65,19 +65,19 @@ def describe_sights(
     offset = tl.where(tree | masked, row // 32 + 2 * token - word_start, 0)
 
     kept = token < tokens
-    sight = plan + sights_at + token * SIGHT.WORDS
-    tl.store(sight + SIGHT.POSITION, position, kept)
-    tl.store(sight + SIGHT.START, start, kept)
-    tl.store(sight + SIGHT.STOP, stop, kept)
-    tl.store(sight + SIGHT.SINK_START, sink_start, kept)
-    tl.store(sight + SIGHT.SINK_STOP, sink_stop, kept)
-    tl.store(sight + SIGHT.WORD_START, word_start, kept)
-    tl.store(sight + SIGHT.WORD_STOP, word_stop, kept)
-    tl.store(sight + SIGHT.OFFSET, offset, kept)
+    row_mask = plan + row_masks_at + token * ROW_MASK.WORDS
+    tl.store(row_mask + ROW_MASK.POSITION, position, kept)
+    tl.store(row_mask + ROW_MASK.START, start, kept)
+    tl.store(row_mask + ROW_MASK.STOP, stop, kept)
+    tl.store(row_mask + ROW_MASK.SINK_START, sink_start, kept)
+    tl.store(row_mask + ROW_MASK.SINK_STOP, sink_stop, kept)
+    tl.store(row_mask + ROW_MASK.WORD_START, word_start, kept)
+    tl.store(row_mask + ROW_MASK.WORD_STOP, word_stop, kept)
+    tl.store(row_mask + ROW_MASK.OFFSET, offset, kept)
     extent = extents + token * EXTENT.WORDS
     tl.store(extent + EXTENT.REQUEST, b, kept)
     tl.store(extent + EXTENT.SINK_STOP, sink_stop, kept)
     tl.store(extent + EXTENT.START, tl.where(start < stop, start, FAR), kept)
     tl.store(extent + EXTENT.STOP, stop, kept)
-    tl.store(extent + EXTENT.SOLID_START, solid_start, kept)
-    tl.store(extent + EXTENT.SOLID_STOP, solid_stop, kept)
+    tl.store(extent + EXTENT.UNMASKED_START, unmasked_start, kept)
+    tl.store(extent + EXTENT.UNMASKED_STOP, unmasked_stop, kept)

@@ -1,14 +1,14 @@
 """Drafts a whole record for each row tile, and ranks it by its steps.
 
-Records of the side queue rank FAR lower, and so do unused numbers, which have no steps.
+Records of the decode queue rank FAR lower, and so do unused numbers, which have no steps.
 """
 
 import triton.language as tl
 
 from pagefill.jit.triton_language import inline, kernel
-from pagefill.planner.stages.decode_queue import side_limit
+from pagefill.planner.stages.decode_queue import decode_limit
 from pagefill.planner.stages.ranges import join_sinks, seen_by_any, tidy, walk
-from pagefill.planner.stages.words import EXTENT, FAR, PART, RECORD, REQUEST, SIGHT, find_request
+from pagefill.planner.stages.words import EXTENT, FAR, PART, RECORD, REQUEST, ROW_MASK, find_request
 
 
 @inline
@@ -19,8 +19,8 @@ def reduce_extents(
     sink_stop = tl.zeros([BLOCK, 16], tl.int32)
     start = sink_stop + FAR
     stop = sink_stop
-    solid_start = sink_stop
-    solid_stop = start
+    unmasked_start = sink_stop
+    unmasked_stop = start
     for i in range(0, tl.max(count, 0), 16):
         index = i + tl.arange(0, 16)[None, :]
         extent = extents + (first[:, None] + index) * EXTENT.WORDS
@@ -28,17 +28,19 @@ def reduce_extents(
         sink_stop = tl.maximum(sink_stop, tl.load(extent + EXTENT.SINK_STOP, real, other=0))
         start = tl.minimum(start, tl.load(extent + EXTENT.START, real, other=FAR))
         stop = tl.maximum(stop, tl.load(extent + EXTENT.STOP, real, other=0))
-        solid_start = tl.maximum(solid_start, tl.load(extent + EXTENT.SOLID_START, real, other=0))
-        solid_stop = tl.minimum(solid_stop, tl.load(extent + EXTENT.SOLID_STOP, real, other=FAR))
+        unmasked_start = tl.maximum(unmasked_start, tl.load(extent + EXTENT.UNMASKED_START, real, other=0))
+        unmasked_stop = tl.minimum(unmasked_stop, tl.load(extent + EXTENT.UNMASKED_STOP, real, other=FAR))
     hull = tl.max(sink_stop, 1), tl.min(start, 1), tl.max(stop, 1)
-    return hull[0], hull[1], hull[2], tl.max(solid_start, 1), tl.min(solid_stop, 1)
+    return hull[0], hull[1], hull[2], tl.max(unmasked_start, 1), tl.min(unmasked_stop, 1)
 
 
 @inline
-def erase_sights(sights: tl.tensor, first: tl.tensor, count: tl.tensor) -> None:
-    for i in range(0, tl.max(count, 0) * SIGHT.WORDS, 16):
+def erase_row_masks(row_masks: tl.tensor, first: tl.tensor, count: tl.tensor) -> None:
+    for i in range(0, tl.max(count, 0) * ROW_MASK.WORDS, 16):
         word = i + tl.arange(0, 16)[None, :]
-        tl.store(sights + first[:, None] * SIGHT.WORDS + word, 0, word < count[:, None] * SIGHT.WORDS)
+        tl.store(
+            row_masks + first[:, None] * ROW_MASK.WORDS + word, 0, word < count[:, None] * ROW_MASK.WORDS
+        )
 
 
 @kernel
@@ -50,8 +52,8 @@ def draft_tiles(
     ranking: tl.tensor,
     count: tl.int32,
     tiles: tl.int32,
-    sights_at: tl.int32,
-    sided: tl.int32,
+    row_masks_at: tl.int32,
+    has_decode_queue: tl.int32,
     heads: tl.int32,
     workers: tl.int32,
     group: tl.int32,
@@ -79,26 +81,36 @@ def draft_tiles(
     first = first_row // group
     tokens = tl.where(used, tl.minimum(tl.cdiv(first_row + tile_rows, group), q_len) - first, 0)
     if RULED:
-        erase_sights(plan + sights_at, q_start + first, tl.where(flagged, tokens, 0))
+        erase_row_masks(plan + row_masks_at, q_start + first, tl.where(flagged, tokens, 0))
         extent = reduce_extents(extents, q_start + first, tl.where(sound, tokens, 0), BLOCK)
-        sink_stop, start, stop, solid_start, solid_stop = extent
-        solid_stop = tl.minimum(solid_stop, kv_len)
+        sink_stop, start, stop, unmasked_start, unmasked_stop = extent
+        unmasked_stop = tl.minimum(unmasked_stop, kv_len)
     else:
         low = kv_len - q_len + first
         high = low + tokens - 1
         sink_stop, start, stop = seen_by_any(low, high, kv_len, causal, left, right, sinks)
         # With the two ends swapped, this is what they all see.
-        shared, solid_start, solid_stop = seen_by_any(high, low, kv_len, causal, left, right, sinks)
-        solid_start, solid_stop = join_sinks(0, shared, solid_start, solid_stop)
+        shared, unmasked_start, unmasked_stop = seen_by_any(high, low, kv_len, causal, left, right, sinks)
+        unmasked_start, unmasked_stop = join_sinks(0, shared, unmasked_start, unmasked_stop)
     start, stop = tidy(start, stop)
     steps, sink_steps, gap = walk(sink_stop, start, stop, tile_keys)
     steps = tl.maximum(steps, 1)
-    solid_start, solid_stop = tidy(tl.cdiv(solid_start, tile_keys), solid_stop // tile_keys)
+    unmasked_start, unmasked_stop = tidy(tl.cdiv(unmasked_start, tile_keys), unmasked_stop // tile_keys)
 
     rank = tl.where(used, steps, -FAR)
     if not RULED:  # a rule hides how much work a request is
-        limit = side_limit(
-            requests, count * sided, heads, workers, group, tile_rows, tile_keys, causal, left, right, sinks
+        limit = decode_limit(
+            requests,
+            count * has_decode_queue,
+            heads,
+            workers,
+            group,
+            tile_rows,
+            tile_keys,
+            causal,
+            left,
+            right,
+            sinks,
         )
         rank -= tl.where(used & (q_len * group <= tile_rows) & (steps <= limit), FAR, 0)
     tl.store(ranking + tile, rank, tile < tiles)
@@ -111,8 +123,8 @@ def draft_tiles(
     tl.store(draft + RECORD.STEPS, steps, used)
     tl.store(draft + RECORD.SINK_STEPS, sink_steps, used)
     tl.store(draft + RECORD.GAP, gap, used)
-    tl.store(draft + RECORD.SOLID_START, solid_start, used)
-    tl.store(draft + RECORD.SOLID_STOP, solid_stop, used)
+    tl.store(draft + RECORD.UNMASKED_START, unmasked_start, used)
+    tl.store(draft + RECORD.UNMASKED_STOP, unmasked_stop, used)
     tl.store(draft + RECORD.SEEN_START, start, used)
     tl.store(draft + RECORD.SEEN_STOP, stop, used)
     tl.store(draft + RECORD.SINK_STOP, sink_stop, used)

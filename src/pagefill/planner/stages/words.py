@@ -32,14 +32,14 @@ class Extent(IntEnum):
     SINK_STOP = 1  # it sees nothing outside [0, SINK_STOP) and [START, STOP)
     START = 2  # FAR and 0 if that range is empty, so that minima and maxima pass over it
     STOP = 3
-    SOLID_START = 4  # it sees all of this range
-    SOLID_STOP = 5
+    UNMASKED_START = 4  # it sees all of this range
+    UNMASKED_STOP = 5
 
 
 HEADER = constants(plan_format.Header, WORDS=plan_format.HEADER_WORDS)
 RECORD = constants(plan_format.Record, WORDS=plan_format.RECORD_WORDS)
 MERGE = constants(plan_format.Merge, WORDS=plan_format.MERGE_WORDS)
-SIGHT = constants(plan_format.Sight, WORDS=plan_format.SIGHT_WORDS)
+ROW_MASK = constants(plan_format.RowMask, WORDS=plan_format.ROW_MASK_WORDS)
 PART = constants(WHOLE=plan_format.WHOLE, FLAGGED=plan_format.FLAGGED)
 REQUEST = constants(Request, WORDS=len(Request))
 EXTENT = constants(Extent, WORDS=len(Extent))

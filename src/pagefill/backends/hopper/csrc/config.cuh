@@ -8,7 +8,7 @@ constexpr bool FP8_PRODUCTS = Q_BYTES == 1;
 constexpr bool WIDENS = Q_BYTES > KV_BYTES;
 
 // A chunk is 16 bytes, and a tensor core instruction is two chunks deep.
-constexpr int KEYS_A_CHUNK = 16 / KV_BYTES;
+constexpr int KEYS_PER_CHUNK = 16 / KV_BYTES;
 constexpr int SCORE_DEPTH = ceil_div(HEAD_SIZE * Q_BYTES, 32);
 constexpr int VALUE_DEPTH = TILE_KEYS * Q_BYTES / 32;
 

@@ -53,10 +53,10 @@ struct Consumer {
   }
 
   template <int N>
-  DEVICE void score(float (&s)[N], const Walk& walk, bool solid) const {
+  DEVICE void score(float (&s)[N], const Walk& walk, bool unmasked) const {
     if constexpr (HAS_NOTES) notes.await_full();
     scores.shape(a, s, walk.first_key(), notes.tile());
-    if (!solid) mask(a, s, item(), seat, walk.first_key());
+    if (!unmasked) mask(a, s, item(), seat, walk.first_key());
   }
 
   // Rounds the weights into `p`, with any scales of V, and returns this thread's sums.

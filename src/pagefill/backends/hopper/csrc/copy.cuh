@@ -18,7 +18,7 @@ struct Share {
   static DEVICE bool warp_has(int i) { return i < SIZE && (4 * SIZE == ROWS || uniform(first()) + i < ROWS); }
 };
 using KeyShare =
-    Share<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED || ARRANGED ? KEYS_A_CHUNK : 8>;
+    Share<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED || V_TRANSPOSED ? KEYS_PER_CHUNK : 8>;
 
 // Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row.
 template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16>
@@ -43,26 +43,26 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   }
 }
 
-// A vectorized or arranged V, where a chunk holds one channel of several keys.
+// A vectorized or transposed V, where a chunk holds one channel of several keys.
 template <class Tile>
 DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   using Element = Choose<KV_BYTES == 1, u8, u16>;
   const u32 seen_keys = __ballot_sync(ALL_LANES, my_offset >= 0);
-  ROLLED for (int i = 0; KeyShare::warp_has(i); i += KEYS_A_CHUNK) {
-    const u32 to = tile + Tile::at(0, (KeyShare::first() + i) / KEYS_A_CHUNK);
-    const u32 seen = uniform(seen_keys) >> i & (1 << KEYS_A_CHUNK) - 1;
+  ROLLED for (int i = 0; KeyShare::warp_has(i); i += KEYS_PER_CHUNK) {
+    const u32 to = tile + Tile::at(0, (KeyShare::first() + i) / KEYS_PER_CHUNK);
+    const u32 seen = uniform(seen_keys) >> i & (1 << KEYS_PER_CHUNK) - 1;
     // A copy can leave out a chunk's last bytes, but no others.
-    if (ARRANGED ? seen == 0 || seen == 0xffff : ADJACENT_KEYS && (seen & seen + 1) == 0) {
+    if (V_TRANSPOSED ? seen == 0 || seen == 0xffff : ADJACENT_KEYS && (seen & seen + 1) == 0) {
       const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
       UNROLL for (int first = 0; first < VALUE_SIZE; first += 32)
         if (const u32 channel = first + lane(); channel < VALUE_SIZE)
           copy_start_async(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
     } else {
-      const u32 key = lane() % KEYS_A_CHUNK;
+      const u32 key = lane() % KEYS_PER_CHUNK;
       const i64 offset = __shfl_sync(ALL_LANES, my_offset, i + key);
 #pragma unroll 4
-      for (int first = 0; first < VALUE_SIZE; first += 32 / KEYS_A_CHUNK) {
-        const u32 channel = first + lane() / KEYS_A_CHUNK;
+      for (int first = 0; first < VALUE_SIZE; first += 32 / KEYS_PER_CHUNK) {
+        const u32 channel = first + lane() / KEYS_PER_CHUNK;
         in_shared<Element>(to + channel * 16 + byte_of_key(key)) =
             offset < 0 ? 0 : __ldg(reinterpret_cast<const Element*>(data + offset + channel * 16));
       }
@@ -82,7 +82,7 @@ DEVICE void copy_boxes(u32 tile, const TensorMap& map, int my_coordinate, u32 ba
   }
 }
 
-// The same for an arranged V, each of whose chunks of keys is one run of bytes.
+// The same for a transposed V, each of whose chunks of keys is one run of bytes.
 template <class Tile>
 DEVICE void copy_groups(u32 tile, const char* data, i64 my_offset, u32 barrier) {
   const u32 first = uniform(KeyShare::first());

@@ -25,21 +25,21 @@ struct Values {
   using Stored = StoredValueTile;
   using StoredRing = StoredValueRing;
   using ReadyRing = ValueRing;
-  static constexpr bool CONVERTS = CONVERTS_VALUES, HAS_BULK = BOX || ARRANGED;
-  static constexpr int BULK_BYTES = ARRANGED ? TILE_KEYS * VALUE_SIZE : Stored::BYTES;
+  static constexpr bool CONVERTS = CONVERTS_VALUES, HAS_BULK = BOX || V_TRANSPOSED;
+  static constexpr int BULK_BYTES = V_TRANSPOSED ? TILE_KEYS * VALUE_SIZE : Stored::BYTES;
 
   static DEVICE i64 offset(const Args& a, const Place& place) {
-    if constexpr (ARRANGED) return place.offset(a.v, place.group, byte_of_key(place.key() % 16));
+    if constexpr (V_TRANSPOSED) return place.offset(a.v, place.group, byte_of_key(place.key() % 16));
     const u32 row = place.row();
-    const i64 in_chunks = row / KEYS_A_CHUNK * (VALUE_SIZE * 16ll) + byte_of_key(row % KEYS_A_CHUNK);
+    const i64 in_chunks = row / KEYS_PER_CHUNK * (VALUE_SIZE * 16ll) + byte_of_key(row % KEYS_PER_CHUNK);
     return place.offset(a.v, place.page(a), VECTORIZED ? in_chunks : row * a.v.row);
   }
   static DEVICE void copy_in_bulk(const Args& a, u32 tile, const Place& place, u32 barrier) {
-    if constexpr (ARRANGED) copy_groups<Stored>(tile, a.v.data, offset(a, place), barrier);
+    if constexpr (V_TRANSPOSED) copy_groups<Stored>(tile, a.v.data, offset(a, place), barrier);
     else copy_boxes<Stored>(tile, a.v_map, place.coordinate(a, a.v), barrier);
   }
   static DEVICE void copy(const Args& a, u32 tile, const Place& place) {
-    if constexpr (VECTORIZED || ARRANGED) copy_channels<Stored>(tile, a.v.data, offset(a, place));
+    if constexpr (VECTORIZED || V_TRANSPOSED) copy_channels<Stored>(tile, a.v.data, offset(a, place));
     else copy_rows<Stored, KeyShare, VALUE_SIZE * KV_BYTES>(tile, a.v.data, offset(a, place));
   }
   static DEVICE void convert(u32 from, u32 to) {

@@ -34,7 +34,7 @@ struct Folded : Consumer {
   PerRow added;    // with KEYED_V: this thread's share of the weights' sum
   PerRow excess;   // with KEYED_V: what `p` has been divided by since
 
-  // One tile, whose K has arrived. CRUISING: it is solid, and not the last.
+  // One tile, whose K has arrived. CRUISING: it is unmasked, and not the last.
   template <bool CRUISING>
   DEVICE void attend_tile(Walk& walk) {
     const bool whole = CRUISING || walk.whole(), last = !CRUISING && walk.at_last();
@@ -42,7 +42,7 @@ struct Folded : Consumer {
     order_copies<CONVERTS_KEYS>(whole);
     start_scores(s, queries, keys.tile(), seat), await_products<0>(s);
     release_keys(last);
-    score(s, walk, CRUISING || walk.solid());
+    score(s, walk, CRUISING || walk.unmasked());
     take_turn(false), weigh(s), pin(p), pass_turn(false), release_notes();
     values.await_full(), order_copies<CONVERTS_VALUES>(whole);
     fold(last);
@@ -101,11 +101,11 @@ struct Folded : Consumer {
         softmax.sum[r] = fmaf(product[PRODUCT_WIDTH / 2 + 2 * r], gain[r] / 4, softmax.sum[r]);
   }
 
-  // Attends to this item, and leaves `walk` at the next. Runs of solid tiles have a loop with fewer branches.
+  // Attends to this item, and leaves `walk` at the next. Runs of unmasked tiles have a loop with fewer branches.
   DEVICE void attend(Walk& walk) {
     open(), keys.await_full();
     ROLLED do {
-      ROLLED for (const int stop = walk.step + walk.solid_run(); walk.step < stop;) attend_tile<true>(walk);
+      ROLLED for (const int stop = walk.step + walk.unmasked_run(); walk.step < stop;) attend_tile<true>(walk);
       attend_tile<false>(walk);
     } while (!walk.done());
     finish(a, item(), seat, o, softmax);

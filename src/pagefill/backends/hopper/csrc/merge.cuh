@@ -55,10 +55,10 @@ DEVICE void merge_parts(const Args& a, int items) {
   meet(ALL_CONSUMERS, 128 * CONSUMERS);
 
   // Rows are outermost and warps are dealt across blocks, so the few real rows of short queries still spread wide.
-  constexpr u32 TASKS_A_ROW = VALUE_SIZE / 4;
+  constexpr u32 TASKS_PER_ROW = VALUE_SIZE / 4;
   const u32 first = (rank / 32 * gridDim.x + blockIdx.x) * 32 + lane();
-  ROLLED for (u32 task = first; task < TILE_ROWS * tiles * TASKS_A_ROW; task += gridDim.x * 128 * CONSUMERS) {
-    const u32 row = task / TASKS_A_ROW / tiles, tile = task / TASKS_A_ROW % tiles;
-    merge_columns(a, a.plan->merge(tile / a.kv_heads), tile % a.kv_heads, row, task % TASKS_A_ROW * 4);
+  ROLLED for (u32 task = first; task < TILE_ROWS * tiles * TASKS_PER_ROW; task += gridDim.x * 128 * CONSUMERS) {
+    const u32 row = task / TASKS_PER_ROW / tiles, tile = task / TASKS_PER_ROW % tiles;
+    merge_columns(a, a.plan->merge(tile / a.kv_heads), tile % a.kv_heads, row, task % TASKS_PER_ROW * 4);
   }
 }

@@ -44,9 +44,9 @@ struct Overlapped : Consumer {
 
   // With a mask and a maximum.
   template <bool DUE, int N>
-  DEVICE PerRow take_softmax(float (&s)[N], Walk& walk, bool known_solid = false) {
+  DEVICE PerRow take_softmax(float (&s)[N], Walk& walk, bool known_unmasked = false) {
     release_keys(walk.at_last());
-    score(s, walk, known_solid || walk.solid());
+    score(s, walk, known_unmasked || walk.unmasked());
     const PerRow shrink = softmax.raise_peak(highest_scores(s, scores.multiplier(a)));
     p_whole = walk.whole();
     softmax.add(weigh(s, [&](float sum) {
@@ -56,7 +56,7 @@ struct Overlapped : Consumer {
     return shrink;
   }
 
-  // A run of solid tiles, with no mask and no maximum. Each tile's sums show afterwards whether it outgrew the
+  // A run of unmasked tiles, with no mask and no maximum. Each tile's sums show afterwards whether it outgrew the
   // peak, so its K is held until then; the first that did is redone, and ends the run.
   //
   // The loop is as fast as one consumer's own chain of work, where each wait or vote costs 50 to 200 cycles. So
@@ -94,7 +94,7 @@ struct Overlapped : Consumer {
 
   DEVICE bool sees_only_half(const Walk& walk) const {
     if constexpr (RULE != NONE) return false;
-    const Sight last = sight_of(a, item(), Row(item(), 0, seat.first_row() + 63));
+    const RowMask last = row_mask_of(a, item(), Row(item(), 0, seat.first_row() + 63));
     return uniform(max(last.stop, last.sink_stop)) <= walk.first_key() + TILE_KEYS / 2;
   }
 
@@ -103,7 +103,7 @@ struct Overlapped : Consumer {
     open(), attend_tile<false>(walk, true);
     while (true) {
       ROLLED while (!walk.done()) {
-        if (const int tiles = walk.solid_run(); LAZY && tiles > 0) cruise(walk, tiles);
+        if (const int tiles = walk.unmasked_run(); LAZY && tiles > 0) cruise(walk, tiles);
         else rescale(o, attend_tile<true>(walk, false));
       }
       walk = receive();

@@ -5,20 +5,20 @@
 // Every item is drawn from the queue, the first too. So all work is held by blocks that are running, and a
 // block can wait for the others' results even if the whole grid is not resident.
 DEVICE int draw_ticket(const Args& a, bool side) { return count_if(threadIdx.x == 0, &a.counters->tickets[side]); }
-DEVICE bool starts_aside(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan->side_workers); }
-DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_aside(a)); }
+DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan->decode_workers); }
+DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes(a)); }
 
 // The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
 DEVICE int redeem(const Args& a, int ticket) {
-  const int side_items = uniform(__ldg(&a.plan->side_records)) * a.kv_heads;
-  const int main_items = uniform(a.items()) - side_items;
-  bool side = uniform(starts_aside(a));
+  const int decode_items = uniform(__ldg(&a.plan->decode_records)) * a.kv_heads;
+  const int main_items = uniform(a.items()) - decode_items;
+  bool side = uniform(starts_on_decodes(a));
   ticket = uniform(ticket);
-  if (side_items > 0 && ticket >= (side ? side_items : main_items)) {
+  if (decode_items > 0 && ticket >= (side ? decode_items : main_items)) {
     side = !side;
     ticket = uniform(draw_ticket(a, side));
   }
-  return ticket >= (side ? side_items : main_items) ? -1 : side ? main_items + ticket : ticket;
+  return ticket >= (side ? decode_items : main_items) ? -1 : side ? main_items + ticket : ticket;
 }
 
 DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
@@ -60,7 +60,7 @@ struct Note {
     if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page(a), place.row(), place.head), 0.f);
     if constexpr (KEYED_POSITIONS) {
       const int key = place.key(), index = key - item.prefix();
-      position = place.seen && index >= 0 ? a.plan->sight(item.q_start + index).position : key;
+      position = place.seen && index >= 0 ? a.plan->row_mask(item.q_start + index).position : key;
     }
   }
 

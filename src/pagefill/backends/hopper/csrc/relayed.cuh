@@ -63,7 +63,7 @@ struct Relayed : Consumer {
       start_scores(s, queries, keys.tile(), seat);
       relay.await_empty(), await_products<0>(s);
       release_keys(walk.at_last());
-      score(s, walk, walk.solid());
+      score(s, walk, walk.unmasked());
       const PerRow shrink = take_softmax(s);
       release_notes();
       if constexpr (!LATENT) values.await_full(), order_copies<CONVERTS_VALUES>(walk.whole());

@@ -5,7 +5,7 @@
 #pragma once
 #include "fragments.cuh"
 #include "shared.cuh"
-#include "sight.cuh"
+#include "row_mask.cuh"
 
 struct Scores {
   // Otherwise the factor is one positive number, known to the host.
@@ -37,7 +37,7 @@ struct Scores {
       }
       if constexpr (ALIBI) {
         slopes[r] = LOG2E * load_if(attends, a.slopes.at(0, item.request, row.q_head), 0.f);
-        positions[r] = sight_of(a, item, row).position;
+        positions[r] = row_mask_of(a, item, row).position;
       }
     }
   }
@@ -87,15 +87,15 @@ struct Scores {
 template <int N>
 DEVICE void mask(const Args& a, float (&s)[N], const Item& item, Seat seat, int first_key) {
   UNROLL for (int r = 0; r < 2; r++) {
-    const Sight sight = sight_of(a, item, Row(item, 0, seat.row(r)));
-    const int left = sight.stop - first_key - int(my_column());
+    const RowMask row_mask = row_mask_of(a, item, Row(item, 0, seat.row(r)));
+    const int left = row_mask.stop - first_key - int(my_column());
     u32 seen;
     UNROLL for (int i = 0; i < N; i++) {
       if (row_of(i) != r) continue;
       if constexpr (RULE == NONE && !WINDOWED) {
         s[i] = column_of(i) < left ? s[i] : minus_infinity();
       } else {
-        if (column_of(i) % 32 == 0) seen = seen_from<TILE_KEYS>(a, sight, first_key + column_of(i)) >> my_column();
+        if (column_of(i) % 32 == 0) seen = seen_from<TILE_KEYS>(a, row_mask, first_key + column_of(i)) >> my_column();
         s[i] = seen & 1 << column_of(i) % 32 ? s[i] : minus_infinity();
       }
     }

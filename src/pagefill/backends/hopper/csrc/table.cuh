@@ -1,7 +1,7 @@
 // Finds keys in the cache. The planner has checked every entry that is seen.
 #pragma once
 #include "copy.cuh"
-#include "sight.cuh"
+#include "row_mask.cuh"
 
 // A request's part of the table.
 struct Entries {
@@ -25,7 +25,7 @@ struct Place {
   static constexpr bool BY_SLOT = FORM == TOKEN_TABLE || FORM == VARLEN;
 
   u32 entry, first_key, head;
-  u32 group;   // of 16 keys, in an arranged V
+  u32 group;   // of 16 keys, in a transposed V
   bool whole;  // the tile is
   bool seen;   // the key is, by some query; if not, its entry means nothing
 
@@ -35,7 +35,7 @@ struct Place {
     constexpr int ALIGNED = gcd(TILE_KEYS, KeyShare::SIZE);
     seen = whole || seen_by_item_from<ALIGNED>(a, item, first_key + KeyShare::first()) >> lane() & 1;
     seen &= KeyShare::i_have_one();
-    if constexpr (ARRANGED) group = u32(item.base) / 16 + item.request + key() / 16;
+    if constexpr (V_TRANSPOSED) group = u32(item.base) / 16 + item.request + key() / 16;
   }
 
   DEVICE u32 key() const { return first_key + KeyShare::mine(); }

@@ -63,11 +63,11 @@ using KeyTile = KeysOf<2 * SCORE_DEPTH>;
 using ValueTile = Choose<FP8_PRODUCTS, Channels<VALUE_WIDTH / OWN_WIDTH * (OWN_WIDTH + ONES), TILE_KEYS / 16>,
                          Choose<LATENT, KeyTile, ValuesOf<Q_BYTES>>>;
 using StoredKeyTile = KeysOf<WIDENS ? SCORE_DEPTH : 2 * SCORE_DEPTH>;
-using StoredValueTile = Choose<ARRANGED, ValueTile, ValuesOf<KV_BYTES>>;
-constexpr bool CONVERTS_KEYS = WIDENS, CONVERTS_VALUES = KV_BYTES == 1 && !ARRANGED && !LATENT;
+using StoredValueTile = Choose<V_TRANSPOSED, ValueTile, ValuesOf<KV_BYTES>>;
+constexpr bool CONVERTS_KEYS = WIDENS, CONVERTS_VALUES = KV_BYTES == 1 && !V_TRANSPOSED && !LATENT;
 
-// A key's byte in its chunk of V; convert.cuh says why an arranged V has another order.
-DEVICE u32 byte_of_key(u32 key) { return ARRANGED ? key % 8 / 2 * 4 + key / 8 * 2 + key % 2 : key * KV_BYTES; }
+// A key's byte in its chunk of V; convert.cuh says why a transposed V has another order.
+DEVICE u32 byte_of_key(u32 key) { return V_TRANSPOSED ? key % 8 / 2 * 4 + key / 8 * 2 + key % 2 : key * KV_BYTES; }
 
 // A channel's row in a tile that has ONES. In other builds it changes nothing.
 DEVICE u32 row_of_channel(u32 channel) { return SHARES_ROWS ? channel + channel / OWN_WIDTH * ONES : channel; }

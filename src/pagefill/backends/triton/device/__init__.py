@@ -6,7 +6,7 @@
 | `args`    | what a launch is given                                          |
 | `rows`    | an item and its packed rows; loads q and stores the result      |
 | `keys`    | finds a tile's keys through the table, and loads K and V        |
-| `sight`   | which keys each row sees                                        |
+| `row_mask`   | which keys each row sees                                        |
 | `scores`  | from Q K^T to scores: scales, cap and ALiBi                     |
 | `softmax` | the running softmax and P V                                     |
 | `merge`   | the second kernel, which joins the parts of split row tiles     |

@@ -6,9 +6,9 @@ import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, pointer
 from pagefill.backends.triton.device.keys import locate, look_up
+from pagefill.backends.triton.device.row_mask import look
 from pagefill.backends.triton.device.rows import Item, Packed, open_item, partial_row, store_result, unpack
 from pagefill.backends.triton.device.scores import Queries, open_queries, score
-from pagefill.backends.triton.device.sight import look
 from pagefill.backends.triton.device.softmax import Softmax, absorb, close_softmax, open_softmax
 from pagefill.jit.triton_language import clip, inline, kernel
 from pagefill.planner.stages.words import HEADER, RECORD
@@ -42,34 +42,34 @@ def attend(a: Args, B: tl.constexpr) -> None:
 
 @inline
 def walk(a: Args, item: Item, rows: Packed, column: tl.tensor, B: tl.constexpr) -> Softmax:
-    """All the item's tiles, in key order: some that need a mask, the solid ones, and more that need one."""
+    """All the item's tiles, in key order: masked ones, the unmasked run, and more masked ones."""
     q, state = open_queries(a, item, rows, B), open_softmax(B)
     first = tl.load(item.record + RECORD.FIRST_STEP)
     stop = first + tl.load(item.record + RECORD.STEPS)
-    solid_start, solid_stop = (
-        tl.load(item.record + RECORD.SOLID_START),
-        tl.load(item.record + RECORD.SOLID_STOP),
+    unmasked_start, unmasked_stop = (
+        tl.load(item.record + RECORD.UNMASKED_START),
+        tl.load(item.record + RECORD.UNMASKED_STOP),
     )
     if B.windowed or B.rule != "none":
         sink_steps, gap = tl.load(item.record + RECORD.SINK_STEPS), tl.load(item.record + RECORD.GAP)
-        shift = tl.where(solid_start < sink_steps, 0, gap)  # solid tiles never straddle a gap
-        low = clip(solid_start - shift, first, stop)
-        high = clip(solid_stop - shift, low, stop)
+        shift = tl.where(unmasked_start < sink_steps, 0, gap)  # unmasked tiles never straddle a gap
+        low = clip(unmasked_start - shift, first, stop)
+        high = clip(unmasked_stop - shift, low, stop)
         for late in tl.range(2, num_stages=1):  # a loop, so that the code is there only once
-            state = solid_tiles(
+            state = unmasked_tiles(
                 a, item, q, state, low + shift, tl.where(late == 1, high, low) + shift, column, B
             )
             start, end = tl.where(late == 1, high, first), tl.where(late == 1, stop, low)
             state = masked_steps(a, item, rows, q, state, start, end, sink_steps, gap, column, B)
     else:
-        high = clip(solid_stop, first, stop)
-        state = solid_tiles(a, item, q, state, first, high, column, B)
+        high = clip(unmasked_stop, first, stop)
+        state = unmasked_tiles(a, item, q, state, first, high, column, B)
         state = masked_steps(a, item, rows, q, state, high, stop, 0, 0, column, B)
     return state  # type: ignore[no-any-return]
 
 
 @inline
-def solid_tiles(
+def unmasked_tiles(
     a: Args,
     item: Item,
     q: Queries,

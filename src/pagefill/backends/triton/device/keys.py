@@ -1,7 +1,7 @@
 """Finds a tile's keys in the cache and loads them.
 
 The planner has checked only the entries that are seen, and any other memory may hold NaN. So where a tile is
-not solid, `seen` says which of its keys some row sees, and the rest are zeros. For a solid tile it is None.
+masked, `seen` says which of its keys some row sees, and the rest are zeros. For an unmasked tile it is None.
 """
 
 from typing import NamedTuple

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, number_at
 from pagefill.backends.triton.device.keys import Places, load_keys, load_scales
+from pagefill.backends.triton.device.row_mask import key_positions, row_positions
 from pagefill.backends.triton.device.rows import Item, Packed, load_queries
-from pagefill.backends.triton.device.sight import key_positions, row_positions
 from pagefill.jit.triton_language import inline
 from pagefill.planner.stages.words import RECORD
 

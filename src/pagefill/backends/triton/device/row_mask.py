@@ -5,19 +5,19 @@ import triton.language as tl
 from pagefill.backends.triton.device.args import Args, pointer
 from pagefill.backends.triton.device.rows import Item, Packed
 from pagefill.jit.triton_language import inline, within
-from pagefill.planner.stages.words import HEADER, RECORD, SIGHT
+from pagefill.planner.stages.words import HEADER, RECORD, ROW_MASK
 
 
 @inline
-def sights_of(a: Args, token: tl.tensor) -> tl.tensor:
+def row_masks_of(a: Args, token: tl.tensor) -> tl.tensor:
     plan = pointer(a.plan, tl.int32, 16)
-    return plan + tl.load(plan + HEADER.SIGHTS_AT) + token * SIGHT.WORDS
+    return plan + tl.load(plan + HEADER.ROW_MASKS_AT) + token * ROW_MASK.WORDS
 
 
 @inline
 def row_positions(a: Args, item: Item, rows: Packed, B: tl.constexpr) -> tl.tensor:
     if B.rule == "tree_mask":
-        position = tl.load(sights_of(a, rows.token) + SIGHT.POSITION)
+        position = tl.load(row_masks_of(a, rows.token) + ROW_MASK.POSITION)
     else:
         position = item.kv_len - item.q_len + rows.place
     return position
@@ -29,7 +29,9 @@ def key_positions(a: Args, item: Item, tile: tl.tensor, B: tl.constexpr) -> tl.t
     if B.rule == "tree_mask":
         place = position - (item.kv_len - item.q_len)
         new = within(place, 0, item.q_len)
-        position = tl.where(new, tl.load(sights_of(a, item.q_start + place) + SIGHT.POSITION, new), position)
+        position = tl.where(
+            new, tl.load(row_masks_of(a, item.q_start + place) + ROW_MASK.POSITION, new), position
+        )
     return position
 
 
@@ -70,14 +72,18 @@ def seen_from(a: Args, item: Item, rows: Packed, first: tl.tensor, B: tl.constex
         word = bits_between(tl.maximum(position, 0) - a.left, tl.minimum(stop, position + 1 + a.right), first)
         word |= bits_below(tl.minimum(stop, a.sink_tokens), first)
     else:
-        sight = sights_of(a, rows.token)
-        word = bits_between(tl.load(sight + SIGHT.START), tl.load(sight + SIGHT.STOP), first)
+        row_mask = row_masks_of(a, rows.token)
+        word = bits_between(tl.load(row_mask + ROW_MASK.START), tl.load(row_mask + ROW_MASK.STOP), first)
         if B.windowed:
-            word |= bits_between(tl.load(sight + SIGHT.SINK_START), tl.load(sight + SIGHT.SINK_STOP), first)
+            word |= bits_between(
+                tl.load(row_mask + ROW_MASK.SINK_START), tl.load(row_mask + ROW_MASK.SINK_STOP), first
+            )
         if B.rule != "key_ranges":
             plan = pointer(a.plan, tl.int32, 16)
-            bits = plan + tl.load(plan + HEADER.BITS_AT) + tl.load(sight + SIGHT.OFFSET)
-            kept = within(first // 32, tl.load(sight + SIGHT.WORD_START), tl.load(sight + SIGHT.WORD_STOP))
+            bits = plan + tl.load(plan + HEADER.BITS_AT) + tl.load(row_mask + ROW_MASK.OFFSET)
+            kept = within(
+                first // 32, tl.load(row_mask + ROW_MASK.WORD_START), tl.load(row_mask + ROW_MASK.WORD_STOP)
+            )
             word |= tl.load(bits + first // 32, kept, other=0) >> (first % 32 if B.tile_keys < 32 else 0)
     return word
 
