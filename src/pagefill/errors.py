@@ -13,14 +13,24 @@ _LARGEST = int(torch.finfo(torch.float32).max)  # a traced float would cost a se
 class PagefillError(ValueError):
     """A refusal. It names the argument, what came and what is accepted, and nothing has been written."""
 
+    argument: str | None = None
+    """The name with which the message begins, less any index, if one argument is at fault."""
+
 
 class MissingBuild(PagefillError):
     """PAGEFILL_NO_JIT forbids a build that is needed. `attention` adds which, and how to make it."""
 
 
+def error_about(name: str, complaint: str) -> PagefillError:
+    """The error for an argument, such as "q", or for one of its entries, such as "kv_lens[3]"."""
+    error = PagefillError(f"{name} {complaint}")
+    error.argument = name.partition("[")[0]
+    return error
+
+
 def refusal(name: str, found: object, accepted: str) -> PagefillError:
-    """The error for an argument, as in `refusal("q", "of rank 2", "[tokens, heads, head size]")`."""
-    return PagefillError(f"{name} is {found}; expected {accepted}")
+    """That error in its usual form, as in `refusal("q", "of rank 2", "[tokens, heads, head size]")`."""
+    return error_about(name, f"is {found}; expected {accepted}")
 
 
 def shown(value: object) -> str:
@@ -38,10 +48,8 @@ def require_tensor(name: str, value: object, device: torch.device | None = None)
     if device is not None and value.device != device:
         raise refusal(name, f"on {value.device}", f"a tensor on {device}, with the others")
     if value.requires_grad and torch.is_grad_enabled():
-        raise PagefillError(
-            f"{name} requires gradients, and pagefill has no backward pass; "
-            "call it under torch.no_grad() or torch.inference_mode()"
-        )
+        mend = "call it under torch.no_grad() or torch.inference_mode()"
+        raise error_about(name, f"requires gradients, and pagefill has no backward pass; {mend}")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
         raise refusal(name, "a dual tensor", "one with no tangent, since pagefill has no derivatives")
     return value

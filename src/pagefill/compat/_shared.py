@@ -1,20 +1,21 @@
 """How the translations take their peers' options, and refuse them."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
-from pagefill.errors import PagefillError, refusal, require_number, shown
+from pagefill.errors import PagefillError, error_about, refusal, require_number, shown
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# A refusal begins with its argument. Later on, only what cannot be an ordinary word is one.
-_NAMES = re.compile(r"\b(?:outs|lses)\[\d\]|^\w+|\b\w+_\w+")
 
 
 def rename(error: PagefillError, names: Mapping[str, str]) -> None:
-    error.args = (_NAMES.sub(lambda found: names.get(found[0], found[0]), str(error)),)
+    """Give the argument at fault its peer's name. A key of `names` may be one entry, such as "outs[0]"."""
+    for ours, theirs in names.items():
+        if error.argument == ours.partition("[")[0] and str(error).startswith(ours):
+            error.args, error.argument = (theirs + str(error).removeprefix(ours),), theirs
+            return
 
 
 def peer_names(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -38,7 +39,7 @@ def refuse_given(**arguments: object) -> None:
     """Refuse the first of a peer's arguments that is switched on: anything but None, False, 0 or ()."""
     for name, value in arguments.items():
         if value is not None and (not isinstance(value, (int, float, tuple)) or value):
-            raise PagefillError(f"{name} is {shown(value)}, which pagefill does not support; leave it out")
+            raise error_about(name, f"is {shown(value)}, which pagefill does not support; leave it out")
 
 
 def refuse_dropout(dropout_p: float) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from pagefill import env
-from pagefill.errors import PagefillError, refusal, require_tensor, shown
+from pagefill.errors import error_about, refusal, require_tensor, shown
 from pagefill.spec.cache import Cache
 from pagefill.spec.table import as_integers
 
@@ -48,8 +48,9 @@ def slots_at(
     listed &= (pages >= 0) & (pages < cache.pages)
     if is_checked(entries) and (lost := wanted & ~listed).any():
         token = int(lost.nonzero()[0])
-        raise PagefillError(
-            f"{table_name} has no room for new token {token}, at position {int(positions[token])}; "
-            f"expected one of the cache's {cache.pages} pages there"
+        raise error_about(
+            table_name,
+            f"has no room for new token {token}, at position {int(positions[token])}; "
+            f"expected one of the cache's {cache.pages} pages there",
         )
     return torch.where(wanted & listed, pages * cache.page_size + positions % cache.page_size, -1)

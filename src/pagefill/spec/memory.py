@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from pagefill.errors import PagefillError, refusal
+from pagefill.errors import error_about, refusal
 from pagefill.spec.cache import VECTOR_BYTES
 
 
@@ -32,7 +32,7 @@ def require_writable(name: str, tensor: torch.Tensor, others: Mapping[str, objec
         reach += (size - 1) * stride
     for other_name, other in others.items():
         if isinstance(other, torch.Tensor) and may_overlap(tensor, other):
-            raise PagefillError(f"{name} shares memory with {other_name}; expected memory of its own")
+            raise error_about(name, f"shares memory with {other_name}; expected memory of its own")
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
