@@ -1,98 +1,54 @@
-"""Loads an engine's backend without the engine, so that its hooks can be driven where that is not installed.
+"""What the tests of both plugins share. They drive a plugin's hooks where its engine is not installed.
 
-tests/engines runs the real ones.
+tests/engines runs the real engines.
 """
 
-import dataclasses
-import enum
-import importlib.util
+import importlib
 import sys
 from types import SimpleNamespace as Names
 
 import pytest
 import torch
 
-TreeMaskMode = enum.Enum("TreeMaskMode", "FULL_MASK QLEN_ONLY")
+from compat_support import FP8, Ragged
+
+BF16, PAGE, PAGES, WIDTH = torch.bfloat16, 16, 400, 320
+SCALES = {"k_scale": 0.25, "v_scale": 0.5}
 
 
-def _load(name, modules):
-    spec = importlib.util.find_spec(f"pagefill.engines.{name}")
-    module = importlib.util.module_from_spec(spec)
+def cached(r, dtype):
+    """Take the new tokens out of `r`'s caches, in `dtype`. Returns their real K and V, slots and scales."""
+    scales = SCALES if dtype == FP8 else {}
+    r.k, r.v, r.k_cache, r.v_cache = (x.to(dtype).to(BF16) for x in (r.k, r.v, r.k_cache, r.v_cache))
+    k, v = r.take_newest(r.new)
+    r.k, r.v, r.k_cache, r.v_cache = (x.to(dtype) for x in (r.k, r.v, r.k_cache, r.v_cache))
+    slots = torch.cat([own[len(own) - new :] for own, new in zip(r.slots, r.new, strict=True)])
+    return k * scales.get("k_scale", 1), v * scales.get("v_scale", 1), slots, scales
+
+
+def fill(buffer, values, rest):
+    buffer.fill_(rest)[tuple(map(slice, values.shape))] = values
+
+
+def marked_at_the_windows_edge():
+    """Weights are equal. Column 0 counts the oldest of 4096 keys, and column 1 the key before it."""
+    r = Ragged("cpu", [(1, 5000)])
+    r.q.zero_()
+    r.v_cache.zero_().flatten(0, 1)[r.slots[0][[904, 903]], :, [0, 1]] = 4096
+    return r
+
+
+def load_plugin(name, modules):
+    """A fresh import of `pagefill.engines.<name>`, over `modules`: the names in each of the engine's."""
+    name = f"pagefill.engines.{name}"
     with pytest.MonkeyPatch.context() as patch:
         for path, names in modules.items():
             patch.setitem(sys.modules, path, Names(**names))
-        spec.loader.exec_module(module)
-    return module
-
-
-@dataclasses.dataclass
-class CommonAttentionMetadata:
-    query_start_loc: torch.Tensor
-    seq_lens: torch.Tensor
-    block_table_tensor: torch.Tensor
-    num_actual_tokens: int
-    seq_lens_cpu_upper_bound: torch.Tensor | None
-    causal: bool = True
-    mm_req_doc_ranges: dict | None = None
-    rswa_prefix_lens: torch.Tensor | None = None
-
-    replace = dataclasses.replace
-
-
-class VllmBackend:
-    @classmethod
-    def supports_kv_cache_dtype(cls, name):
-        return name in cls.supported_kv_cache_dtypes
-
-
-def vllm_backend(shuffled=False):
-    bases = {"AttentionBackend": VllmBackend, "AttentionImpl": object, "AttentionMetadataBuilder": object}
-    kinds = {"AttentionCGSupport": Names(ALWAYS=3), "AttentionType": Names(DECODER="decoder")}
-    modules = {
-        "vllm": {"envs": Names(VLLM_BATCH_INVARIANT=False, VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=shuffled)},
-        "vllm.platforms": {"current_platform": Names(fp8_dtype=lambda: torch.float8_e4m3fn)},
-        "vllm.v1.attention.backend": bases | kinds | {"CommonAttentionMetadata": CommonAttentionMetadata},
-        "vllm.v1.kv_cache_interface": {"AttentionSpec": object, "KVCacheLayout": object},
-    }
-    return _load("_vllm", modules)
-
-
-class SglangBackend:
-    @property
-    def kv_layers(self):
-        return self.token_to_kv_pool.layer_router
-
-
-class ForwardMode(enum.Enum):
-    EXTEND, DECODE, TARGET_VERIFY, IDLE, DLLM_EXTEND = range(5)
-
-    def __getattr__(self, name):
-        if not name.startswith("is_"):
-            raise AttributeError(name)
-        return lambda: name == f"is_{self.name.lower()}"
-
-
-def sglang_backend(mask_mode=TreeMaskMode.FULL_MASK):
-    def write_loc(step, window_locs):
-        return Names(loc=step.out_cache_loc, window=window_locs)
-
-    modules = {
-        "layers.attention.base_attn_backend": {"AttentionBackend": SglangBackend, "SharedReadEnds": object},
-        "mem_cache.kv.alloc.id_space": {"IdSpaceKind": Names(SLIDING_WINDOW="window")},
-        "mem_cache.memory_pool": {
-            "KVWriteLoc": Names(for_batch=write_loc),
-            "window_write_locs": lambda _, ids: ids,
-        },
-        "runtime_context": {
-            "get_exec": lambda: Names(deterministic=Names(enable_deterministic_inference=False)),
-            "get_parallel": lambda: Names(attn_cp_size=1, attn_dcp_size=1),
-        },
-        "speculative.eagle_utils": {
-            "TreeMaskMode": TreeMaskMode,
-            "default_tree_mask_mode": lambda: mask_mode,
-        },
-    }
-    return _load("_sglang", {f"sglang.srt.{path}": names for path, names in modules.items()})
+        try:
+            return importlib.import_module(name)
+        finally:
+            for path in [path for path in sys.modules if f"{path}.".startswith(f"{name}.")]:
+                del sys.modules[path]
 
 
 def recorded(device, function):
