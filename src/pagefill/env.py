@@ -28,6 +28,11 @@ def forbids_jit() -> bool:
     return _is_on("PAGEFILL_NO_JIT")
 
 
+def fp8_queries() -> bool:
+    """Whether an engine's plugin rounds queries to FP8 over an e4m3 cache, for FP8 products."""
+    return _is_on("PAGEFILL_FP8_QUERIES")
+
+
 @contextlib.contextmanager
 def jit_allowed() -> Iterator[None]:
     """For `pagefill warm`, which must work in the environment of the server that asked for it."""
