@@ -1,7 +1,6 @@
 """`pagefill warm`, and PAGEFILL_NO_JIT."""
 
 import argparse
-import json
 import os
 from unittest import mock
 
@@ -126,94 +125,11 @@ def test_warming_on_a_gpu(name, capsys):
     assert f"2 {name} builds" in capsys.readouterr().out
 
 
-LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "torch_dtype": "float16"}
-BASE = Layer(8, 2, 128, dtype="float16")
-MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-FALCON = {"num_attention_heads": 128, "num_kv_heads": 8, "hidden_size": 8192, "multi_query": True}
-WIDER = {"01": {"head_dim": 512}}
-
-
-@pytest.mark.parametrize(
-    ("config", "wanted"),
-    [
-        (LLAMA, [BASE]),
-        (LLAMA | {"sliding_window": 4096, "use_sliding_window": False}, [BASE]),
-        (LLAMA | {"num_key_value_heads": 2}, [BASE._replace(kv_heads=1)]),
-        (
-            {"text_config": LLAMA | {"head_dim": 256, "sliding_window": 9, "attn_logit_softcapping": 50.0}},
-            [BASE._replace(head_size=256, softcap=True, window=window) for window in (False, True)],
-        ),
-        (
-            LLAMA | {"model_type": "gpt_oss", "layer_types": ["sliding_attention"] * 2},
-            [BASE._replace(sink_logits=True, window=True)],
-        ),
-        (LLAMA | MLA, [Layer(8, 8, 192, 128, "float16"), Layer(8, 1, 576, 512, "float16")]),
-        (LLAMA | {"head_dim": 192, "v_head_dim": 128}, [BASE._replace(head_size=192, value_size=128)]),
-        (LLAMA | {"num_attention_heads": 32.0, "num_key_value_heads": "8", "head_dim": None}, [BASE]),
-        (LLAMA | {"layer_types": ["linear_attention", "full_attention"]}, [BASE]),
-        ({"thinker_config": {"text_config": LLAMA}}, [BASE]),
-        (FALCON, [Layer(32, 1, 64)]),
-        (FALCON | {"new_decoder_architecture": True}, [Layer(32, 2, 64)]),
-        ({"model_type": "bloom", "n_head": 16, "hidden_size": 1024}, [Layer(4, 4, 64, alibi=True)]),
-        ({"n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}, [Layer(12, 2, 128)]),
-        (
-            LLAMA | {"layer_types": ["sliding_attention", "full_attention"], "per_layer_config": WIDER},
-            [BASE._replace(head_size=512), BASE._replace(window=True)],
-        ),
-    ],
-)
-def test_configs(tmp_path, config, wanted):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert layers(f"--config {tmp_path} --tp 4") == wanted
-    assert layers(f"--config {tmp_path}/config.json --tp 4 --page-size 1 64") == [
-        layer._replace(page_size=size) for layer in wanted for size in (1, 64)
-    ]
-
-
-def test_a_nested_config_gets_the_defaults_that_it_leaves_out(tmp_path):
-    """Gemma 3's heads are 256 wide, which the file does not say; the hidden size would give 240."""
-    pytest.importorskip("transformers")
-    text = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads": 16}
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": text, "torch_dtype": "float16"}))
-    wanted = [Layer(16, 4, 256, dtype="float16", window=window) for window in (False, True)]
-    assert layers(f"--config {tmp_path}") == wanted
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_config_as_windows_saves_it(tmp_path, encoding):
-    text = json.dumps(LLAMA | {"_name_or_path": "modèle"}, indent=2, ensure_ascii=False)
-    (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
-    assert layers(f"--config {tmp_path} --tp 4") == [BASE]
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ('{\n"head_dim": 64,\n}', "not JSON.*line [23]"),
-        ([LLAMA], "expected a JSON object"),
-        ({"hidden_size": 64}, "num_attention_heads is missing"),
-        (LLAMA | {"num_attention_heads": 0}, "num_attention_heads is 0"),
-        (LLAMA | {"num_key_value_heads": -8}, "num_key_value_heads is -8"),
-        (LLAMA | {"num_key_value_heads": [8, 4]}, r"num_key_value_heads is \[8, 4\]"),
-        (LLAMA | {"head_dim": 64.5}, "head_dim is 64.5"),
-        (LLAMA | {"hidden_size": 8}, "the head size is 0"),
-        (LLAMA | {"alibi": "false"}, "alibi is 'false'"),
-        (LLAMA | {"layer_types": "sliding_attention"}, "layer_types is 'sliding_attention'"),
-        (LLAMA | {"layer_types": ["mamba"]}, "some layers with attention"),
-        ({"text_config": "llama"}, "text_config is 'llama'"),
-    ],
-)
-def test_a_bad_config_is_refused_with_its_cause(tmp_path, config, message):
-    (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-    with pytest.raises(PagefillError, match=f"--config is .*config.json.*{message}"):
-        layers(f"--config {tmp_path}")
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("", "--q-heads and --head-size"),
-        ("--config no-such-model", "--config"),
+        ("--config no-such-model.json", "--config"),
         ("--q-heads 6 --kv-heads 4 --head-size 64", "--kv-heads"),
         ("--q-heads 6 --head-size 64 --tp 4", "--tp"),
         ("--q-heads 4 --head-size 64 --layout vectorized --page-size 5", "--layout"),

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -18,7 +17,7 @@ from pagefill import backends, env
 from pagefill.backends.base import Backend
 from pagefill.cli import common
 from pagefill.cli.dry_run import rehearse
-from pagefill.cli.model_config import read_layers
+from pagefill.cli.model_config import HELP, read_layers
 from pagefill.errors import PagefillError, refusal
 from pagefill.runtime.gather_path import gathered_problem
 from pagefill.spec.cache import FP8, VECTOR_BYTES, WIDE, dtype_name
@@ -44,7 +43,7 @@ _SWITCHES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--config", type=Path, help="a Hugging Face config.json, or its folder; flags override it")
+    add("--config", metavar="MODEL", help=f"{HELP}; flags override it")
     add("--tp", type=common.positive, default=1, help="the GPUs that share the heads; default: 1")
     add("--backend", choices=["auto", "hopper", "triton"], default="auto", help="auto takes the chip's best")
     add("--chip", help="such as sm_90 or gfx942; default: the current GPU, or else sm_90")
