@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pagefill
-from pagefill.bench import ceilings, cudnn, layers, peers, runner, timing, workloads
+from pagefill.bench import call, ceilings, cudnn, layers, peers, runner, timing, workloads
 from pagefill.bench import inputs as inputs_module
 from pagefill.bench.contender import Planned
 from pagefill.bench.inputs import make_inputs
@@ -29,7 +29,7 @@ SDPA = peers.PEERS["sdpa"].contenders
 
 
 def measure(workload, **settings):
-    return runner.measure(workload, Settings(CPU, effort=BRIEF, **settings))
+    return runner.measure(workload, Settings(CPU, effort=BRIEF, **{"layers": 1} | settings))
 
 
 def measure_ticking(clock, **settings):
@@ -43,7 +43,6 @@ def measure_ticking(clock, **settings):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pagefill, "attention", ticking)
-        patch.setattr(runner.Call, "planning_ms", lambda _: 0.0)
         return measure(Workload("small", "", {"pagefill": SMALL}), **settings)
 
 
@@ -98,7 +97,7 @@ def test_every_workload_runs_when_shrunk(name):
     if workload.baseline:
         assert {row.versus for row in result.rows} == {workload.baseline, None}
     if workload.layers:
-        assert len(result.figures) == 15
+        assert len([name for name in result.figures if "device ms" not in name]) == 13
 
 
 @pytest.mark.parametrize("row", [0, 6, -1], ids=["first request", "longest", "last"])
@@ -117,14 +116,12 @@ def test_rebuilt_indices_are_each_requests_slots():
     assert bounds.tolist() == [0, 40, 57, 81]
 
 
-def test_race_takes_off_what_a_replay_spends_once(clock):
-    def run(calls):
-        clock.ms += 0.5 + 2 * calls
-
-    timer = timing.graph_timer(run, CPU, Effort())
-    assert timer.calls > 1
-    (found,) = timing.race({"a": timer._replace(once_ms=0.5)}, CPU, Effort()).values()
-    assert found == pytest.approx((2, 0), abs=1e-9)
+def test_the_steps_group_is_the_small_steps_of_an_engine():
+    setups = [workload.setup for workload in workloads.select(["steps"])]
+    decodes = [(1, 1024), (1, 8192), (1, 131072), (8, 2048), (32, 2048), (256, 1024)]
+    others = [((4, 8192),) * 8, ((64, 64),), ((512, 512),), ((256, 4096),)]
+    assert [setup.requests for setup in setups] == [((1, keys),) * n for n, keys in decodes] + others
+    assert {replace(setup, requests=()) for setup in setups} == {Setup((), 32, 8, 16, 128, 128)}
 
 
 def test_race_shuffles_and_times_only_warm_runs(clock):
@@ -271,24 +268,59 @@ def test_a_wrong_peer_is_shown_but_is_never_the_fastest(clock):
     assert result.failures == {}
 
 
-def test_a_peers_planning_is_timed_apart(clock):
-    def tick(ms):
-        clock.ms += ms
+@pytest.mark.parametrize(("layer_ms", "planning_ms"), [(0.1, 0.7), (5, None)], ids=["brief", "long"])
+def test_a_step_is_one_planning_and_all_its_layers_for_each_contender(
+    layer_ms, planning_ms, clock, monkeypatch
+):
+    attention, planned = pagefill.attention, []
 
-    def prepare(inputs):
-        run = peers.contiguous_sdpa(inputs)
-        return Planned(lambda: tick(2) or run(), lambda: tick(7), on_device=True)
+    def ours(q, k, v, batch, **keywords):
+        if not any(batch is other for other in planned):
+            planned.append(batch)
+            clock.ms += 0.7
+        clock.ms += layer_ms
+        return attention(q, k, v, batch, **keywords)
 
-    row = rows_of(measure_ticking(clock, peers={"peer": prepare}))["peer"]
-    assert (row.ms, row.planning_ms, row.planning_host_ms) == pytest.approx((2, 7, 7))
+    def peer(inputs):
+        def run(plan):
+            assert plan == "a plan"
+            clock.ms += layer_ms
+            return peers.contiguous_sdpa(inputs)()
+
+        return Planned(run, lambda: setattr(clock, "ms", clock.ms + 0.2) or "a plan")
+
+    monkeypatch.setattr(pagefill, "attention", ours)
+    result = measure(Workload("small", "", {"pagefill": SMALL}), peers={"peer": peer}, layers=8)
+    mine, theirs = result.rows
+    assert (mine.step_ms, theirs.step_ms) == pytest.approx((0.7 + 8 * layer_ms, 0.2 + 8 * layer_ms))
+    assert mine.time_ratio == pytest.approx(mine.step_ms / theirs.step_ms)
+    assert mine.tflops == pytest.approx(8 * SMALL.flops / mine.step_ms / 1e9)
+    assert (mine.planning_ms, theirs.planning_ms) == pytest.approx((planning_ms, planning_ms and 0.2))
+    assert mine.ms == pytest.approx(layer_ms if planning_ms else mine.step_ms / 8)
 
 
-def test_what_would_stay_in_l2_is_read_from_copies_by_turns(monkeypatch):
+@pytest.mark.parametrize("changes", [{}, {"kv_dtype": FP8}, {"latent": True, "value_size": 32}])
+def test_host_times_are_of_a_warm_call_a_first_layer_and_a_write(changes, clock, monkeypatch):
+    def taking(ms, action):
+        return lambda *given, **named: setattr(clock, "ms", clock.ms + ms) or action(*given, **named)
+
+    monkeypatch.setattr(pagefill, "attention", taking(3, pagefill.attention))
+    monkeypatch.setattr(pagefill, "write_kv", taking(5, pagefill.write_kv))
+    monkeypatch.setattr(inputs_module.Inputs, "batch", taking(4, inputs_module.Inputs.batch))
+    setup, settings = replace(SMALL, **changes), Settings(CPU, layers=1, effort=BRIEF)
+    result, inputs = measure(Workload("small", "", {"pagefill": setup})), make_inputs(setup, CPU)
+    entered = runner._entered(lambda x: call.prepare(x, "cpu", "auto"), settings, [inputs])
+    runner._time_host({"pagefill": entered}, settings, result)
+    (row,) = result.rows
+    assert (row.layer_host_ms, row.first_host_ms, row.write_host_ms) == pytest.approx((3, 7, 5))
+
+
+@pytest.mark.parametrize(("layers", "copies"), [(8, 4), (3, 3), (2, 4)])
+def test_what_would_stay_in_l2_is_read_from_copies_by_turns(layers, copies, monkeypatch):
+    """Three are wanted, and every replay makes whole turns."""
     monkeypatch.setattr(inputs_module, "l2_bytes", lambda device: SMALL.bytes)
-    read = {"pagefill": [], "peer": []}
-    attention = pagefill.attention
+    read, race, attention = {"pagefill": [], "peer": []}, runner.race, pagefill.attention
 
-    @functools.wraps(attention)
     def spy(q, k, v, *rest, **keywords):
         read["pagefill"].append((q.data_ptr(), k.data_ptr(), v.data_ptr()))
         return attention(q, k, v, *rest, **keywords)
@@ -297,12 +329,20 @@ def test_what_would_stay_in_l2_is_read_from_copies_by_turns(monkeypatch):
         run = peers.contiguous_sdpa(x)
         return lambda: read["peer"].append((x.q.data_ptr(), x.k.data_ptr(), x.v.data_ptr())) or run()
 
+    def replay_twice(timers, *rest):
+        timings = race(timers, *rest)
+        for name, timer in timers.items():
+            read[name].clear()
+            timer.replay(), timer.replay()
+        return timings
+
     monkeypatch.setattr(pagefill, "attention", spy)
-    result = measure(Workload("small", "", {"pagefill": SMALL}), peers={"peer": peer})
-    assert [(row.copies, row.right) for row in result.rows] == [(3, True)] * 2
-    turns = read["pagefill"][:3]
-    assert len({address for copy in turns for address in copy}) == 9
-    assert all(calls == turns * (len(calls) // 3) for calls in read.values())
+    monkeypatch.setattr(runner, "race", replay_twice)
+    result = measure(Workload("small", "", {"pagefill": SMALL}), peers={"peer": peer}, layers=layers)
+    assert [(row.copies, row.right) for row in result.rows] == [(copies, True)] * 2
+    turns = read["pagefill"][:copies]
+    assert len({address for copy in turns for address in copy}) == 3 * copies
+    assert all(calls == turns * (len(calls) // copies) for calls in read.values())
 
 
 def test_ceilings_count_a_products_operations_and_a_copys_bytes_both_ways(clock, monkeypatch):
@@ -352,7 +392,7 @@ def test_command_writes_json_and_takes_further_contenders(tmp_path, capsys):
     flags = ["cpu-mixed", "--backend=cpu", "--shrink=64", "--rounds=1", f"--json={file}"]
     assert bench.main(flags, {"mine": peers.contiguous_sdpa}) == 0
     report = json.loads(file.read_text())
-    assert (report["version"], report["shrink"]) == (1, 64)
+    assert (report["version"], report["shrink"]) == (2, 64)
     assert [row["name"] for row in report["results"][0]["rows"]] == ["pagefill", *SDPA, "mine"]
     assert "lengths divided by 64" in capsys.readouterr().out
 

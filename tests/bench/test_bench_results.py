@@ -23,7 +23,7 @@ def raced(workload, ours, theirs, group="core", spread=0.01, right=True):
 
     rows = [row("pagefill", "pagefill", ours, right), row("other", "pagefill", 0.01)]
     rows += [row("A", "peer", theirs), row("B", "peer", 2 * theirs), row("wrong", "peer", 0.01, False)]
-    return Result(workload, group, "a shape", "pagefill", [*rows, row("guest", "guest", 0.01)])
+    return Result(workload, group, "a shape", "pagefill", None, [*rows, row("guest", "guest", 0.01)])
 
 
 def saved_as(path, *results, device="a card"):
@@ -47,7 +47,7 @@ def first_row(data):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.update(version=2), "of version 2, and this pagefill reads 1"),
+        (lambda data: data.update(version=3), "of version 3, and this pagefill reads 2"),
         (lambda data: data.update(version="1"), "damaged.*no version"),
         (lambda data: data.pop("device"), "damaged.*device is missing"),
         (lambda data: data.update(results={}), "damaged.*results is {}; expected a list"),

@@ -1,6 +1,7 @@
 """Draws the speedup over the fastest peer, a bar for each workload."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,21 @@ def require_drawable(path: Path) -> None:
         raise PagefillError("--chart needs matplotlib: pip install 'pagefill[plot]'") from error
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(reports: Sequence[Report], path: Path) -> None:
     import matplotlib
 
-    groups = summary.by_group(summary.standings(report.results))
+    merged = summary.combined(reports)
+    if len(merged) > 1:
+        raise PagefillError(
+            "--chart shows one device, backend, --shrink and --layers, but the results have several"
+        )
+    groups = summary.by_group(summary.standings(merged[0].results if merged else []))
     if not any(map(summary.geometric_mean, groups.values())):
         raise PagefillError("--chart has nothing to draw: in no workload did pagefill and a peer both run")
     data, kind = io.BytesIO(), path.suffix[1:].lower()
     with matplotlib.rc_context(_STYLE):
         metadata = {"Date": None, "Creator": None} if kind == "svg" else {"Software": None}
-        _figure(report, groups).savefig(data, format=kind, dpi=150, metadata=metadata)
+        _figure(merged[0], groups).savefig(data, format=kind, dpi=150, metadata=metadata)
     write_whole("--chart", path, data.getvalue())
 
 
@@ -63,7 +69,10 @@ def _figure(report: Report, groups: dict[str, list[summary.Standing]]) -> Any:
     shrunk = f", lengths divided by {report.shrink}" if report.shrink > 1 else ""
     figure.suptitle(f"pagefill against the fastest peer, on {report.device}{shrunk}", color=_INK, size=11)
     axes.set(xlim=(0, 1.13 * longest), ylim=(y - 0.7, -0.7))
-    axes.set_xlabel("the peer's time over pagefill's; grey is within the spread", color=_FAINT)
+    axes.set_xlabel(
+        f"the peer's time over pagefill's, for {summary.measured(report)}; grey is within the spread",
+        color=_FAINT,
+    )
     axes.set_yticks(list(names), list(names.values()), color=_INK)
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", colors=_FAINT)

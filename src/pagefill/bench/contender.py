@@ -4,7 +4,7 @@ One that cannot do a workload raises, from either call. The first `run` may comp
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,20 +12,19 @@ from pagefill.bench.inputs import Inputs
 from pagefill.bench.setups import FP8
 
 Run = Callable[[], torch.Tensor]
-Prepare = Callable[[Inputs], Run]
 
 
-@dataclass(frozen=True)
-class Planned:
-    """A `Run` that has been planned, with the means to plan again so that planning can be timed."""
+class Planned(NamedTuple):
+    """In place of a `Run`, from a contender that plans once for all the layers of a step."""
 
-    run: Run
+    run: Callable[[Any], torch.Tensor]
+    """A layer, given what `plan` returned, perhaps over another copy of the inputs."""
     plan: Callable[[], object]
-    on_device: bool
-    """Whether `plan` only launches kernels, and so can be captured."""
+    on_device: bool = True
+    """Whether `plan` only launches kernels, and so is captured with the step. Else `prepare` plans."""
 
-    def __call__(self) -> torch.Tensor:
-        return self.run()
+
+Prepare = Callable[[Inputs], Run | Planned]
 
 
 class NotApplicableError(Exception):

@@ -21,7 +21,7 @@ _SAMPLED_REQUESTS = 8
 _SAMPLED_ROWS = 48
 _FLUSHES = 3
 """A copy is read again only after traffic of about this many times the L2 cache's size."""
-_MAX_COPIES = 32
+_MAX_COPIES = 256
 _MAX_COPIED_BYTES = 2**33
 
 
@@ -84,11 +84,15 @@ class Inputs:
         """Of q and the pool."""
         return self.q.nbytes + self.k.nbytes + (0 if self.setup.latent else self.v.nbytes)
 
-    @functools.cached_property
-    def spares(self) -> list["Inputs"]:
-        """Copies of q and the pool that take turns with these, as layers do, so that none stays in L2."""
-        wanted = -(-_FLUSHES * l2_bytes(self.q.device) // self.setup.bytes)
-        return [self._copy() for _ in range(min(wanted, _MAX_COPIES, _MAX_COPIED_BYTES // self.nbytes) - 1)]
+    def copies(self, layers: int) -> list["Inputs"]:
+        """These and copies of q and the pool, which layers read by turns, so that none stays in L2."""
+        wanted = max(-(-_FLUSHES * l2_bytes(self.q.device) // self.setup.bytes), 1)
+        # Turns stay even from one step to the next.
+        count = next(n for n in itertools.count(wanted) if layers % n == 0 or n % layers == 0)
+        return [
+            self,
+            *(self._copy() for _ in range(min(count, _MAX_COPIES, _MAX_COPIED_BYTES // self.nbytes) - 1)),
+        ]
 
     def _copy(self) -> "Inputs":
         k = self.k.clone()
@@ -105,6 +109,10 @@ class Inputs:
         size = self.setup.page_size
         positions = torch.arange(self.setup.requests[request][1], device=self.q.device)
         return self.block_table[request, positions // size].long() * size + positions % size
+
+    def new_slots(self) -> torch.Tensor:
+        """Those of the new tokens."""
+        return torch.cat([self.slots(b)[-new:] for b, (new, _) in enumerate(self.setup.requests)])
 
     def error(self, out: torch.Tensor) -> float:
         """The relative error against float64, over sampled rows, of the worst sampled request."""

@@ -7,12 +7,13 @@ from functools import partial
 import torch
 
 import pagefill
-from pagefill.bench.call import Call
+from pagefill.bench import call
 from pagefill.bench.inputs import Inputs, make_inputs
 from pagefill.bench.results import Result, Row, noting
 from pagefill.bench.settings import Settings
 from pagefill.bench.setups import Setup, Workload
-from pagefill.bench.timing import Timer, graph_timer, host_ms, race, repeated
+from pagefill.bench.steps import Steps
+from pagefill.bench.timing import Timer, graph_timer, host_race, race, repeated
 
 REBUILT = "gather, rebuilt each layer"
 
@@ -20,7 +21,7 @@ Caches = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
 def measure(workload: Workload, settings: Settings, result: Result) -> None:
-    result.description += f", {workload.layers} layers a pass"
+    result.layers = workload.layers
     inputs = make_inputs(workload.setup, settings.device)
     with noting(result.failures, "passes"):
         _race_passes(inputs, workload.layers, settings, result)
@@ -86,7 +87,7 @@ def _race_passes(inputs: Inputs, layers: int, settings: Settings, result: Result
     effort = settings.effort._replace(rounds=-(-settings.effort.rounds // 2))  # a pass is many samples long
     timings = race(timers, settings.device, effort)
     rows = {
-        name: Row.of(name, timing, inputs.setup, errors[name], settings.ceilings, layers)
+        name: Row.of(name, timing, layers, inputs.setup, errors[name], settings.ceilings)
         for name, timing in timings.items()
     }
     for name, row in rows.items():
@@ -97,24 +98,31 @@ def _race_passes(inputs: Inputs, layers: int, settings: Settings, result: Result
 
 def _time_metadata(inputs: Inputs, layers: int, settings: Settings, result: Result) -> None:
     device, effort = settings.device, settings.effort
-    rebuilding = host_ms(lambda: rebuilt_indices(inputs), device, layers, effort.rounds)
+    rebuilding = host_race({"": partial(rebuilt_indices, inputs)}, device, layers, effort.rounds)[""]
     result.figures["metadata a batch, rebuilt each layer, ms"] = rebuilding * layers
+    # The same keys under one query each, since the metadata would be lost in the noise of a long layer.
+    inputs = make_inputs(
+        replace(inputs.setup, requests=tuple((1, n) for _, n in inputs.setup.requests)), device
+    )
     for path in ("gather", "direct"):
-        call = Call(inputs, settings.backend, path)
-        result.figures[f"metadata a batch, {path}, device ms"] = call.planning_ms()
-        result.figures[f"metadata a batch, {path}, host ms"] = host_ms(call.plan, device, 10, effort.rounds)
+        steps = Steps([call.prepare(inputs, settings.backend, path)], layers, device)
+        if (planning := steps.planning_ms(steps.timer(effort), effort)) is not None:
+            result.figures[f"metadata a batch, {path}, device ms"] = planning
+        warm, first = host_race(steps.host_calls(), device, 10, effort.rounds).values()
+        result.figures[f"metadata a batch, {path}, host ms"] = first - warm
 
 
 def _time_eager_call(setup: Setup, settings: Settings, result: Result) -> None:
     """On a batch so small that the device keeps up with the host."""
     inputs = make_inputs(replace(setup, requests=((1, 16),) * 4), settings.device)
-    for path in ("direct", "gather"):
-        operands = inputs.q, *inputs.caches, inputs.batch()
-        for label, out in (("", None), (", out given", inputs.blank_output())):
-            call = partial(pagefill.attention, *operands, out=out, backend=settings.backend, path=path)
-            call()
-            ms = host_ms(call, settings.device, 100, settings.effort.rounds)
-            result.figures[f"warm eager call, {path}{label}, host us"] = ms * 1e3
+    attend = partial(pagefill.attention, inputs.q, *inputs.caches, inputs.batch(), backend=settings.backend)
+    calls = {
+        f"warm eager call, {path}{label}, host us": partial(attend, out=out, path=path)
+        for path in ("direct", "gather")
+        for label, out in (("", None), (", out given", inputs.blank_output()))
+    }
+    for name, ms in host_race(calls, settings.device, 100, settings.effort.rounds).items():
+        result.figures[name] = ms * 1e3
 
 
 def _race_gather(setup: Setup, settings: Settings, result: Result) -> None:

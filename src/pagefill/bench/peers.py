@@ -15,6 +15,8 @@ from pagefill.bench.cudnn import gather_then_cudnn
 from pagefill.bench.inputs import FP8_SCALE, Inputs
 from pagefill.bench.setups import FP8
 
+_MAX_CAPTURED_TOKENS = 512
+
 
 def _longest(inputs: Inputs) -> dict[str, int]:
     new, totals = zip(*inputs.setup.requests, strict=True)
@@ -25,8 +27,11 @@ def _window(inputs: Inputs) -> tuple[int, int]:
     return (inputs.setup.window - 1, 0) if inputs.setup.window else (-1, -1)
 
 
-def flash_attention_3(inputs: Inputs, splits: int) -> Run:
-    """vLLM's build. vLLM leaves `splits` to the heuristic (0), but gives 32 in batches that it captures."""
+def flash_attention_3(inputs: Inputs, splits: int, metadata: bool) -> Run | Planned:
+    """vLLM's build. vLLM leaves `splits` to the heuristic (0), but gives 32 in batches that it captures.
+
+    It makes the scheduler's `metadata` once a step where it can. Without that, each layer schedules itself.
+    """
     from vllm.vllm_flash_attn import flash_attn_interface as fa
 
     setup, q, k = inputs.setup, inputs.q, inputs.k
@@ -35,6 +40,8 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
     decline(inputs, "16-bit queries over FP8")
     if splits * q.numel() >= 2**31:
         raise NotApplicableError("too many partial outputs")
+    if not metadata and setup.new_tokens > _MAX_CAPTURED_TOKENS:
+        raise NotApplicableError(f"it is not raced with over {_MAX_CAPTURED_TOKENS} new tokens")
     extras = {}
     if setup.latent:  # it takes the columns that K shares with V apart from the rest
         shared = setup.value_size
@@ -70,12 +77,11 @@ def flash_attention_3(inputs: Inputs, splits: int) -> Run:
         seqused_k=inputs.kv_lens,
         block_table=inputs.block_table,
         softmax_scale=setup.head_size**-0.5,
-        scheduler_metadata=plan(),
         fa_version=3,
         **common,
         **extras,
     )
-    return Planned(run, plan, on_device=True)
+    return Planned(lambda made: run(scheduler_metadata=made), plan) if metadata else run
 
 
 def point_flashinfer_at_cuda() -> None:
@@ -88,7 +94,7 @@ def point_flashinfer_at_cuda() -> None:
     )
 
 
-def flashinfer_prefill(inputs: Inputs, backend: str) -> Run:
+def flashinfer_prefill(inputs: Inputs, backend: str) -> Planned:
     """Planned from lengths on the host, as engines do. Each dtype, head size and window compiles anew."""
     setup, q, k, v = inputs.setup, inputs.q, inputs.k, inputs.v
     decline(inputs, "a latent cache", "FP8 queries" if backend == "fa2" else "16-bit queries over FP8")
@@ -120,7 +126,7 @@ def flashinfer_prefill(inputs: Inputs, backend: str) -> Run:
         run = partial(run, FP8_SCALE, FP8_SCALE, FP8_SCALE)
     elif k.dtype == FP8:
         run = partial(run, k_scale=FP8_SCALE, v_scale=FP8_SCALE)
-    return Planned(run, plan, on_device=False)
+    return Planned(lambda _: run(), plan, on_device=False)
 
 
 @functools.cache
@@ -175,7 +181,7 @@ def triton_prefix(inputs: Inputs) -> Run:
     from vllm.v1.attention.ops.prefix_prefill import context_attention_fwd
 
     k, v, out, longest = inputs.k, inputs.v, inputs.blank_output(), _longest(inputs)
-    fresh = torch.cat([inputs.slots(b)[-new:] for b, (new, _) in enumerate(inputs.setup.requests)])
+    fresh = inputs.new_slots()
     one = torch.ones((), device=out.device)
     launch = partial(
         context_attention_fwd,
@@ -232,8 +238,9 @@ PEERS = {
         "cuda",
         False,
         {
-            name: partial(flash_attention_3, splits=splits)
-            for name, splits in (("FA3", 0), ("FA3 unsplit", 1), ("FA3 32 splits", 32))
+            f"FA3{split}{planning}": partial(flash_attention_3, splits=splits, metadata=metadata)
+            for planning, metadata in (("", True), (", no metadata", False))
+            for split, splits in (("", 0), (" unsplit", 1), (" 32 splits", 32))
         },
     ),
     "cudnn": Peer("torch", "cuda", False, {"gather + cuDNN": gather_then_cudnn}),

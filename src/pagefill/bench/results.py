@@ -34,11 +34,12 @@ class Ceilings:
 
 @dataclass
 class Row:
-    """One contender's line. Times are for one call, or for one pass where the workload has layers."""
+    """One contender's line. Rates and ratios are of whole steps, or of a layer where there is no step."""
 
     name: str
     role: Role
     ms: float
+    """One layer's, without the planning that is known."""
     spread: float
     tflops: float
     gbps: float
@@ -48,8 +49,14 @@ class Row:
     share: float | None = None
     """Of the ceiling that binds."""
     copies: int = 1
+    step_ms: float | None = None
+    """Planning and all layers. Version 1 timed only a layer."""
     planning_ms: float | None = None
     planning_host_ms: float | None = None
+    """Of version 1."""
+    layer_host_ms: float | None = None
+    first_host_ms: float | None = None
+    write_host_ms: float | None = None
     peak_mib: float | None = None
     scratch_mib: float | None = None
     path: str | None = None
@@ -60,13 +67,15 @@ class Row:
 
     @classmethod
     def of(
-        cls, name: str, timing: Timing, setup: Setup, error: float, ceilings: Ceilings, calls: int = 1
+        cls, name: str, step: Timing, layers: int, setup: Setup, error: float, ceilings: Ceilings
     ) -> "Row":
-        ms, floor = timing.ms / calls, ceilings.floor_ms(setup)
+        ms, floor = step.ms / layers, ceilings.floor_ms(setup)
         return cls(
             name,
             "pagefill",
-            *timing,
+            ms,
+            step.spread,
+            step_ms=step.ms,
             tflops=setup.flops / ms / 1e9,
             gbps=setup.bytes / ms / 1e6,
             error=error if math.isfinite(error) else None,
@@ -74,9 +83,13 @@ class Row:
             share=floor and floor / ms,
         )
 
+    @property
+    def raced_ms(self) -> float:
+        return self.step_ms or self.ms
+
     def compare(self, other: "Row") -> None:
         self.versus = other.name
-        self.time_ratio, self.rate_ratio = self.ms / other.ms, self.tflops / other.tflops
+        self.time_ratio, self.rate_ratio = self.raced_ms / other.raced_ms, self.tflops / other.tflops
 
 
 @dataclass
@@ -86,6 +99,8 @@ class Result:
     description: str
     entrant: str | None = None
     """The row of pagefill's that is held against the peers, if they race: always its first variant."""
+    layers: int | None = None
+    """Of each step that was timed."""
     rows: list[Row] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
     """Single measurements. Each name ends with its unit."""
@@ -101,7 +116,7 @@ class Result:
     def fastest(self, role: Role) -> Row | None:
         """Of those whose output is right."""
         rivals = (row for row in self.rows if row.role == role and row.right)
-        return min(rivals, key=lambda row: row.ms, default=None)
+        return min(rivals, key=lambda row: row.raced_ms, default=None)
 
 
 @dataclass

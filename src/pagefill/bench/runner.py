@@ -13,14 +13,15 @@ from typing import Any, cast
 
 import torch
 
-from pagefill.bench import builds, layers
-from pagefill.bench.call import Call
-from pagefill.bench.contender import Planned, Prepare
+import pagefill
+from pagefill.bench import builds, call, layers
+from pagefill.bench.contender import Planned, Prepare, Run
 from pagefill.bench.inputs import Inputs, make_inputs
 from pagefill.bench.results import Result, Role, Row, noting
 from pagefill.bench.settings import Settings
 from pagefill.bench.setups import Setup, Workload
-from pagefill.bench.timing import Timer, brief_ms, graph_timer, host_ms, is_lost, race, repeated
+from pagefill.bench.steps import BRIEF_MS, Steps
+from pagefill.bench.timing import Timer, host_race, is_lost, race
 
 _MIB = 2**20
 
@@ -28,6 +29,7 @@ _MIB = 2**20
 @dataclass
 class _Contender:
     inputs: Inputs
+    steps: Steps
     timer: Timer
     facts: dict[str, Any] = field(default_factory=dict)
     """Fields of its row that are known before the race."""
@@ -38,7 +40,7 @@ def measure(workload: Workload, settings: Settings, fatal: Sequence[str] = ()) -
     result = Result(workload.name, workload.group, str(workload.setup), fatal=list(fatal))
     if settings.device.type == "cuda":
         gc.collect()  # or an earlier workload's graphs may be destroyed in the middle of a capture
-    run = layers.measure if workload.layers else builds.measure if workload.builds else _measure_calls
+    run = layers.measure if workload.layers else builds.measure if workload.builds else _measure_steps
     with noting(result.failures, workload.name), torch.no_grad():
         run(workload, settings, result)
     for row in result.rows:
@@ -48,21 +50,22 @@ def measure(workload: Workload, settings: Settings, fatal: Sequence[str] = ()) -
     return result
 
 
-def _measure_calls(workload: Workload, settings: Settings, result: Result) -> None:
+def _measure_steps(workload: Workload, settings: Settings, result: Result) -> None:
     device, variants = settings.device, list(_variants(workload, settings))
     result.entrant = variants[0][0] if workload.peers else None
-    made = cache(partial(make_inputs, device=device))
+    result.layers = settings.layers
+    made = cache(lambda setup: make_inputs(setup, device).copies(settings.layers))
 
-    def inputs_for(setup: Setup) -> Inputs:
+    def inputs_for(setup: Setup) -> list[Inputs]:
         return made(replace(setup, path=None, invariant=False, layout=setup.layout or "linear"))
 
-    entries: dict[str, tuple[Role, Setup, Callable[[Inputs], _Contender]]] = {
+    entries: dict[str, tuple[Role, Setup, Callable[[list[Inputs]], _Contender]]] = {
         name: ("pagefill", setup, partial(_ours, setup, workload.memory, settings))
         for name, setup, _ in variants
     }
     for name, prepare in {**settings.peers, **settings.guests}.items() if workload.peers else ():
         role: Role = "guest" if name in settings.guests else "peer"
-        entries[name] = role, workload.setup, partial(_theirs, prepare, settings, result.absent, name)
+        entries[name] = role, workload.setup, partial(_entered, prepare, settings)
 
     contenders: dict[str, _Contender] = {}
     for name, (role, setup, enter) in entries.items():
@@ -82,42 +85,56 @@ def _measure_calls(workload: Workload, settings: Settings, result: Result) -> No
         inputs, role, error = contender.inputs, entries[name][0], math.nan
         with noting(result.failures if role == "pagefill" else result.absent, name):
             error = inputs.error(_timed_output(contender.timer))
-        row = Row.of(name, timings[name], inputs.setup, error, settings.ceilings)
-        result.rows.append(replace(row, role=role, copies=1 + len(inputs.spares), **contender.facts))
+        row = Row.of(name, timings[name], settings.layers, inputs.setup, error, settings.ceilings)
+        row = replace(row, role=role, copies=len(contender.steps.copies), **contender.facts)
+        result.rows.append(replace(row, ms=row.ms - (row.planning_ms or 0) / settings.layers))
     _compare(result, {name: baseline for name, _, baseline in variants})
-
-
-def _ours(setup: Setup, memory: bool, settings: Settings, inputs: Inputs) -> _Contender:
-    device = settings.device
-    call = Call(inputs, settings.backend, setup.path or "auto", setup.invariant, inputs.spares)
-    timer = graph_timer(call.layers, device, settings.effort, 1 + len(inputs.spares))
-    explained, planning = call.explain(), call.planning_ms()
-    facts: dict[str, Any] = {"path": explained.path, "build": explained.build, "planning_ms": planning}
     if device.type == "cuda":
-        facts["planning_host_ms"] = _host_planning_ms(call.plan, device)
-        if memory:
-            scratch = call.scratch_bytes()
-            out = setup.new_tokens * setup.q_heads * setup.value_size * setup.out_dtype.itemsize
-            facts |= {"scratch_mib": scratch / _MIB, "peak_mib": (inputs.nbytes + out + scratch) / _MIB}
-    return _Contender(inputs, timer._replace(once_ms=planning), facts)
+        with noting(result.failures, "host times"):
+            _time_host(contenders, settings, result)
 
 
-def _theirs(
-    prepare: Prepare, settings: Settings, absent: dict[str, str], name: str, inputs: Inputs
-) -> _Contender:
-    device, facts = settings.device, {}
-    runs = [prepare(copy) for copy in (inputs, *inputs.spares)]
-    # Before the capture, since planning again may replace buffers that a graph would go on reading.
-    if isinstance(first := runs[0], Planned):
-        with noting(absent, f"{name}'s planning"):
-            facts["planning_host_ms"] = _host_planning_ms(first.plan, device)
-            if first.on_device:
-                facts["planning_ms"] = brief_ms(first.plan, device)
-    return _Contender(inputs, graph_timer(repeated(*runs), device, settings.effort, len(runs)), facts)
+def _entered(prepare: Prepare, settings: Settings, copies: list[Inputs]) -> _Contender:
+    runs = [prepare(copy) for copy in copies]
+    steps = Steps(list(map(_as_planned, runs)), settings.layers, settings.device)
+    timer = steps.timer(settings.effort)
+    planning = steps.planning_ms(timer, settings.effort) if isinstance(runs[0], Planned) else None
+    return _Contender(copies[0], steps, timer, {"planning_ms": planning})
 
 
-def _host_planning_ms(plan: Callable[[], object], device: torch.device) -> float:
-    return host_ms(plan, device, repeats=1, rounds=9)
+def _as_planned(run: Run | Planned) -> Planned:
+    return run if isinstance(run, Planned) else Planned(lambda _: run(), lambda: None)
+
+
+def _ours(setup: Setup, memory: bool, settings: Settings, copies: list[Inputs]) -> _Contender:
+    inputs = copies[0]
+    choices: dict[str, Any] = {"backend": settings.backend, "path": setup.path, "invariant": setup.invariant}
+    contender = _entered(partial(call.prepare, **choices), settings, copies)
+    k, v = inputs.caches
+    explained = pagefill.explain(inputs.q, k, v, inputs.batch(), **inputs.options, **choices)
+    contender.facts |= {"path": explained.path, "build": explained.build}
+    if memory and settings.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        out = contender.steps.run(1, 1)
+        scratch = torch.cuda.max_memory_allocated() - before
+        peak = inputs.nbytes + out.nbytes + scratch
+        contender.facts |= {"scratch_mib": scratch / _MIB, "peak_mib": peak / _MIB}
+    return contender
+
+
+def _time_host(contenders: dict[str, _Contender], settings: Settings, result: Result) -> None:
+    """Last, since a write changes the cache, and planning again may replace buffers that a graph reads."""
+    rows = {row.name: row for row in result.rows if row.right}
+    actions: dict[tuple[str, str], Callable[[], object]] = {}
+    for name, row in rows.items():
+        calls = contenders[name].steps.host_calls()
+        if row.role == "pagefill":
+            calls["write_host_ms"] = call.writer(contenders[name].inputs)
+        actions |= {(name, column): action for column, action in calls.items()}
+    repeats = 10 if any(row.ms < BRIEF_MS for row in rows.values()) else 1
+    for (name, column), ms in host_race(actions, settings.device, repeats, settings.effort.rounds).items():
+        setattr(rows[name], column, ms)
 
 
 def _variants(workload: Workload, settings: Settings) -> Iterator[tuple[str, Setup, str | None]]:
@@ -170,7 +187,7 @@ def build_ahead(workloads: Sequence[Workload], settings: Settings) -> None:
             inputs = make_inputs(setup, settings.device)
             # All rows are padding. A kernel that faults on real work would take every workload with it.
             inputs.cu_seqlens_q.zero_()
-            Call(inputs, settings.backend, kinds[setup], setup.invariant).layers(1)
+            call.prepare(inputs, settings.backend, kinds[setup], setup.invariant).run(inputs.batch())
 
     for setup in list(kinds)[:1]:  # alone, since the compilers set themselves up on first use
         build(setup)

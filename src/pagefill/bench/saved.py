@@ -12,8 +12,9 @@ from pagefill.bench.files import write_whole
 from pagefill.bench.results import Report
 from pagefill.errors import PagefillError, shown
 
-VERSION = 1
+VERSION = 2
 """Goes up when a field changes its meaning or goes. A new field with a default needs no new version."""
+_V1_PASS = 15
 
 _KINDS = {str: "a string", bool: "true or false", int: "an integer", dict: "an object", list: "a list"}
 
@@ -37,6 +38,10 @@ def load(path: Path) -> Report:
         for result in report.results:
             if any(row.ms <= 0 for row in result.rows):
                 raise ValueError(f"{result.workload} has a time that is not positive")
+            if version == 1 and result.group == "layers":  # whose times alone were of whole passes
+                result.layers = _V1_PASS
+                for row in result.rows:
+                    row.step_ms, row.ms = row.ms, row.ms / _V1_PASS
     except PagefillError:
         raise
     except OSError as error:

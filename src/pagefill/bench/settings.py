@@ -14,6 +14,8 @@ from pagefill.bench.timing import Effort
 class Settings:
     device: torch.device
     backend: str = "auto"
+    layers: int = 32
+    """Of a step."""
     layouts: Sequence[str] = ("linear",)
     """Each variant that leaves its layout open races in all of these, and likewise on all `paths`."""
     paths: Sequence[str] = ("auto",)

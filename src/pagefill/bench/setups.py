@@ -107,7 +107,7 @@ class Workload:
     """The variant that ratios are taken to. Without one, they are taken to the fastest peer."""
     peers: bool = True
     layers: int = 0
-    """If set, whole forward passes of this many layers are timed, rather than one call."""
+    """If set, eager passes of this many layers race, each finding its gather indices in another way."""
     builds: bool = False
     """Whether first calls in new processes are timed, rather than warm ones."""
     memory: bool = False

@@ -19,7 +19,7 @@ class Standing(NamedTuple):
 
     @property
     def speedup(self) -> float | None:
-        return self.peer.ms / self.ours.ms if self.ours and self.peer else None
+        return self.peer.raced_ms / self.ours.raced_ms if self.ours and self.peer else None
 
     @property
     def spread(self) -> float:
@@ -61,11 +61,18 @@ def geometric_mean(found: Iterable[Standing]) -> float | None:
 
 
 def combined(reports: Sequence[Report]) -> list[Report]:
-    """One report for each device, backend and scale. A workload that several have is the last one's."""
-    merged: dict[tuple[str, str, int], Report] = {}
+    """The races with peers, in a report for each way of measuring. Of a workload's several, the last."""
+    merged: dict[tuple[object, ...], Report] = {}
     for report in reports:
-        key = report.device, report.backend, report.shrink
-        earlier = merged[key].results if key in merged else []
-        latest = {result.workload: result for result in (*earlier, *report.results)}
-        merged[key] = replace(report, results=list(latest.values()))
+        for result in filter(lambda result: result.entrant, report.results):
+            key = report.device, report.backend, report.shrink, result.layers
+            earlier = merged[key].results if key in merged else []
+            latest = {result.workload: result for result in (*earlier, result)}
+            merged[key] = replace(report, results=list(latest.values()))
     return list(merged.values())
+
+
+def measured(report: Report) -> str:
+    """What the times of a `combined` report are."""
+    layers = report.results[0].layers
+    return f"whole steps of {layers} layers" if layers else "one layer, without planning"

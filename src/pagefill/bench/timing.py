@@ -7,12 +7,13 @@ of its own, and the rounds are averaged. Calls are replayed from CUDA graphs, wh
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 _MAX_CALLS = 64
 
@@ -31,8 +32,10 @@ class Timer(NamedTuple):
     """How many calls a replay makes."""
     replays: int
     """How many replays a sample makes."""
-    once_ms: float = 0.0
-    """What a replay spends once, whatever its calls. It is taken off."""
+    rough_ms: float = 0.0
+    """One call's time, before any race."""
+    warm_up: Callable[[], object] | None = None
+    """What runs before each sample, if not a sample's replays."""
 
 
 class Timing(NamedTuple):
@@ -69,13 +72,21 @@ def elapsed_ms(action: Callable[[], object], device: torch.device, repeats: int 
     return _host_ms(action, repeats)
 
 
-def host_ms(action: Callable[[], object], device: torch.device, repeats: int, rounds: int) -> float:
-    """The host's median time to issue `action`. Few enough `repeats` never fill the device's queue."""
-    samples = []
-    for _ in range(rounds):
+def host_race(
+    actions: Mapping[K, Callable[[], object]], device: torch.device, repeats: int, rounds: int
+) -> dict[K, float]:
+    """The host's median ms to issue each action. Few enough `repeats` never fill the device's queue."""
+    samples: dict[K, list[float]] = {name: [] for name in actions}
+    for name in _shuffled(actions, rounds):
         synchronize(device)
-        samples.append(_host_ms(action, repeats))
-    return statistics.median(samples)
+        actions[name]()  # the host is slow just after a wait
+        samples[name].append(_host_ms(actions[name], repeats))
+    return {name: statistics.median(found) for name, found in samples.items()}
+
+
+def _shuffled(names: Collection[K], rounds: int) -> list[K]:
+    order = random.Random(0)
+    return [name for _ in range(rounds) for name in order.sample(list(names), len(names))]
 
 
 def _host_ms(action: Callable[[], object], repeats: int) -> float:
@@ -101,45 +112,36 @@ def captured(action: Callable[[], T], device: torch.device) -> Callable[[], T]:
     return replay
 
 
-def repeated(*actions: Callable[[], T]) -> Callable[[int], T]:
-    """A function that makes so many calls, of `actions` by turns, and returns the last result."""
+def repeated(action: Callable[[], T]) -> Callable[[int], T]:
+    """A function that makes so many calls of `action`, and returns the last result."""
 
     def run(calls: int) -> T:
-        for call in range(calls - 1):
-            actions[call % len(actions)]()
-        return actions[(calls - 1) % len(actions)]()
+        for _ in range(calls - 1):
+            action()
+        return action()
 
     return run
 
 
-def graph_timer(run: Callable[[int], object], device: torch.device, effort: Effort, turns: int = 1) -> Timer:
-    """A timer for `run(calls)`, which may compile when it is first called. Calls come in whole `turns`."""
-    run(turns)
-    calls = turns * min(_enough(elapsed_ms(lambda: run(turns), device), effort), -(-_MAX_CALLS // turns))
+def graph_timer(run: Callable[[int], object], device: torch.device, effort: Effort) -> Timer:
+    """A timer for `run(calls)`, which may compile when it is first called."""
+    run(1)
+    calls = min(enough(elapsed_ms(lambda: run(1), device), effort), _MAX_CALLS)
     replay = captured(lambda: run(calls), device)
-    return Timer(replay, calls, _enough(elapsed_ms(replay, device), effort))
+    return Timer(replay, calls, enough(elapsed_ms(replay, device), effort))
 
 
-def brief_ms(action: Callable[[], object], device: torch.device) -> float:
-    """The device's time for something short, such as planning."""
-    effort = Effort(rounds=3, milliseconds=1.0)
-    return race({"": graph_timer(repeated(action), device, effort)}, device, effort)[""].ms
-
-
-def _enough(ms: float, effort: Effort) -> int:
+def enough(ms: float, effort: Effort) -> int:
+    """How many of something that takes `ms` fill a sample."""
     return 1 + int(effort.milliseconds / max(ms, 1e-3))
 
 
 def race(timers: Mapping[str, Timer], device: torch.device, effort: Effort) -> dict[str, Timing]:
-    order = random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(effort.rounds):
-        for name in order.sample(list(timers), len(timers)):
-            timer = timers[name]
-            for _ in range(timer.replays):
-                timer.replay()
-            ms = elapsed_ms(timer.replay, device, timer.replays)
-            samples[name].append((ms - timer.once_ms) / timer.calls)
+    for name in _shuffled(timers, effort.rounds):
+        timer = timers[name]
+        repeated(timer.warm_up or timer.replay)(timer.replays)
+        samples[name].append(elapsed_ms(timer.replay, device, timer.replays) / timer.calls)
     return {
         name: Timing(statistics.fmean(found), statistics.pstdev(found) / statistics.fmean(found))
         for name, found in samples.items()

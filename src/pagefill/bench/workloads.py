@@ -47,6 +47,16 @@ _PLAIN = {
         "verify": VERIFY,
         "cache-hit": Setup(((64, 131072),), 4, 1),
     },
+    "steps": {
+        **{
+            f"decode-{count}x{keys}k": Setup(((1, keys * 1024),) * count)
+            for count, keys in ((1, 1), (1, 8), (1, 128), (8, 2), (32, 2), (256, 1))
+        },
+        "drafts-8x4": Setup(((4, 8192),) * 8),
+        "prompt-64": Setup(((64, 64),)),
+        "prompt-512": Setup(((512, 512),)),
+        "extend-256": Setup(((256, 4096),)),
+    },
     "shapes": {
         "head-64": _sized(CHUNK, 64),
         "head-192-128": _sized(Setup(((4096, 32768),), 16, 16), 192, 128),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from pagefill.bench import activations, ceilings, chart, runner, saved, summary, workloads
+from pagefill.bench import activations, ceilings, chart, runner, saved, workloads
 from pagefill.bench.contender import Prepare
 from pagefill.bench.peers import PEERS, choose_peers
 from pagefill.bench.results import Report
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", nargs="+", choices=["linear", "vectorized"], default=["linear"], help="several race")
     add("--peers", nargs="+", choices=[*PEERS, "all", "none"], help="default: those that need no compiling")
     add("--rounds", type=common.positive, default=Effort().rounds, help="default: %(default)s")
+    add("--layers", type=common.positive, metavar="N", help="of a step; default: 32, or 2 on a CPU")
     add("--shrink", type=common.positive, default=1, metavar="N", help="divide lengths by N, for a dry run")
     add("--activations", type=Path, metavar="FILE", help="the values for the group real")
     add(
@@ -115,18 +116,14 @@ def _show_saved(arguments: argparse.Namespace, printer: Printer) -> None:
         report.results = [
             x for x in report.results if any(workloads.matches(p, x.workload, x.group) for p in patterns)
         ]
-    merged = summary.combined(reports)
-    if arguments.chart and len(merged) > 1:
-        raise PagefillError("--chart shows one device, backend and --shrink, but --load's files have several")
+    if arguments.chart:
+        chart.draw(reports, arguments.chart)
     for report in reports:
         printer.header(report)
         for result in report.results:
             printer.result(result)
         printer.line("")
-    for report in merged:
-        printer.summary(report)
-    if arguments.chart:
-        chart.draw(merged[0], arguments.chart)
+    printer.summaries(reports)
 
 
 def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], printer: Printer) -> int:
@@ -134,10 +131,17 @@ def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], print
     backend, device = common.resolve(arguments.backend)
     chosen, report = _chosen(arguments, device), _starting_report(arguments, backend, device)
     earlier = {result.workload: result for result in report.results}
+    layers = arguments.layers or (Settings.layers if device.type == "cuda" else 2)
+    for result in report.results:
+        if result.entrant and result.layers not in (layers, None):
+            raise PagefillError(
+                f"--resume cannot add to {arguments.json}, whose layers is {result.layers}, not {layers}"
+            )
     chosen = [w for w in chosen if w.name not in earlier or not earlier[w.name].finished]
     settings = Settings(
         device,
         backend,
+        layers,
         layouts=list(dict.fromkeys(arguments.layout)),
         paths=list(dict.fromkeys(arguments.path)),
         peers=choose_peers(arguments.peers, device),
@@ -168,7 +172,7 @@ def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], print
         save()
         printer.result(earlier[workload.name])
 
-    printer.summary(report)
+    printer.summaries([report])
     failed = [result.workload for result in report.results if result.failures]
     ending = f"; failed: {', '.join(failed)}" if failed else ""
     printer.line(f"\nDone in {time.perf_counter() - started:.0f} s{ending}")
@@ -178,7 +182,7 @@ def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], print
         )
         return DEVICE_LOST
     if arguments.chart:
-        chart.draw(report, arguments.chart)
+        chart.draw([report], arguments.chart)
     return int(bool(failed))
 
 

@@ -25,14 +25,18 @@ def _error(row: Row) -> str:
 
 _COLUMNS: Mapping[str, Callable[[Row], str]] = {
     "": lambda row: row.name,
-    ">ms": lambda row: _number(row.ms, digits=4),
+    ">step ms": lambda row: _number(row.step_ms, digits=4),
+    ">layer ms": lambda row: _number(row.ms, digits=4),
     ">+-%": lambda row: f"{row.spread * 100:.1f}",
     ">TFLOP/s": lambda row: _number(row.tflops),
     ">GB/s": lambda row: _number(row.gbps),
     ">ceiling": _share,
     ">error": _error,
     ">plan us": lambda row: _number(row.planning_ms, 1e3),
-    ">host us": lambda row: _number(row.planning_host_ms, 1e3),
+    ">host plan us": lambda row: _number(row.planning_host_ms, 1e3),
+    ">call us": lambda row: _number(row.layer_host_ms, 1e3),
+    ">first us": lambda row: _number(row.first_host_ms, 1e3),
+    ">write us": lambda row: _number(row.write_host_ms, 1e3),
     ">peak MiB": lambda row: _number(row.peak_mib),
     ">scratch MiB": lambda row: _number(row.scratch_mib),
     "path": lambda row: row.path or "",
@@ -83,9 +87,9 @@ class Printer:
 
     def result(self, result: Result) -> None:
         copies = result.rows[0].copies if result.rows else 1
-        self._heading(
-            f"{result.workload}: {result.description}" + f", {copies} copies by turns" * (copies > 1)
-        )
+        notes = [f"steps of {result.layers} layers"] * bool(result.layers)
+        notes += [f"{copies} copies by turns"] * (copies > 1)
+        self._heading(", ".join([f"{result.workload}: {result.description}", *notes]))
         self.table(list(_COLUMNS), [[cell(row) for cell in _COLUMNS.values()] for row in result.rows])
         for name, value in result.figures.items():
             self.line(f"{name}: {common.digits(value)}")
@@ -94,13 +98,16 @@ class Printer:
         for name, reason in result.failures.items():
             self.line(f"{name} FAILED: {reason}", "red")
 
-    def summary(self, report: Report) -> None:
-        found = summary.standings(report.results)
-        if not any(standing.peer for standing in found):
-            return
-        self._heading(f"Against the fastest peer, on {report.device}")
-        headings = "workload", ">ms", ">TFLOP/s", ">GB/s", ">ceiling", "fastest peer", ">its ms", ">speedup"
-        self.table([*headings, ">+-%", "verdict"], [_standing(standing) for standing in found])
+    def summaries(self, reports: Sequence[Report]) -> None:
+        for report in summary.combined(reports):
+            found = summary.standings(report.results)
+            if any(standing.peer for standing in found):
+                self._heading(f"Against the fastest peer, on {report.device}: {summary.measured(report)}")
+                self._summary(found)
+
+    def _summary(self, found: Sequence[summary.Standing]) -> None:
+        lines = [_standing(standing) for standing in found]
+        self.table(list(lines[0]), [list(line.values()) for line in lines])
         groups = summary.by_group(found)
         for name, members in (groups | ({"all": found} if len(groups) > 1 else {})).items():
             if mean := summary.geometric_mean(members):
@@ -110,13 +117,27 @@ class Printer:
         self.line(f"Slower by more than the spread: {', '.join(slower) or 'none'}")
 
 
-def _standing(standing: summary.Standing) -> list[str]:
+def _standing(standing: summary.Standing) -> dict[str, str]:
     ours, peer, speedup = standing.ours, standing.peer, standing.speedup
-    return [
-        standing.workload,
-        *(_COLUMNS[name](ours) if ours else "" for name in (">ms", ">TFLOP/s", ">GB/s", ">ceiling")),
-        *(_COLUMNS[name](peer) if peer else "" for name in ("", ">ms")),
-        _ratio(speedup, 2),
-        f"{standing.spread * 100:.1f}" if speedup else "",
-        standing.verdict,
-    ]
+
+    def cells(*names: str) -> dict[str, str]:
+        return {name: _COLUMNS[name](ours) if ours else "" for name in names}
+
+    def over_its_call(field: str) -> str:
+        mine, theirs = getattr(ours, field, None), peer and peer.layer_host_ms
+        return _ratio(mine / theirs, 2) if mine and theirs else ""
+
+    return {
+        "workload": standing.workload,
+        ">ms": _number(ours.raced_ms if ours else None, digits=4),
+        **cells(">TFLOP/s", ">GB/s", ">ceiling"),
+        "fastest peer": peer.name if peer else "",
+        ">its ms": _number(peer.raced_ms if peer else None, digits=4),
+        ">speedup": _ratio(speedup, 2),
+        ">+-%": f"{standing.spread * 100:.1f}" if speedup else "",
+        "verdict": standing.verdict,
+        **cells(">plan us"),
+        ">call": over_its_call("layer_host_ms"),
+        ">first": over_its_call("first_host_ms"),
+        ">write": over_its_call("write_host_ms"),
+    }
