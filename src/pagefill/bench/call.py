@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -26,7 +25,8 @@ def writer(inputs: Inputs) -> Callable[[], None]:
         torch.ones(setup.new_tokens, setup.kv_heads, size, dtype=setup.out_dtype, device=inputs.q.device)
         for size in (setup.head_size, setup.value_size)
     )
-    operands: tuple[Any, ...] = (k, None, k_cache, None) if setup.latent else (k, v, k_cache, v_cache)
-    names = ["k_scale"] if setup.latent else ["k_scale", "v_scale"]
-    scales: dict[str, Any] = {name: inputs.options.get(name) for name in names}
-    return partial(pagefill.write_kv, *operands, inputs.new_slots(), **scales)
+    scale = inputs.options.get("k_scale")  # and V's
+    write = partial(pagefill.write_kv, slots=inputs.new_slots(), k_scale=scale)
+    if setup.latent:
+        return partial(write, k, None, k_cache, None)
+    return partial(write, k, v, k_cache, v_cache, v_scale=scale)
