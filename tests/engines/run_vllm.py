@@ -28,11 +28,15 @@ def main(job):
             [{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False
         )
     ]
-    accepted = [m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_accepted_tokens"]
+
+    def total(name):
+        return sum(m.value for m in engine.get_metrics() if m.name == f"vllm:spec_decode_num_{name}_tokens")
+
     return {
         "tokens": [list(output.outputs[0].token_ids) for output in outputs],
         "cached": [output.num_cached_tokens for output in outputs],
-        "accepted_drafts": sum(accepted),
+        "drafts": total("draft"),
+        "accepted_drafts": total("accepted"),
     }
 
 

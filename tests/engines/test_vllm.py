@@ -20,6 +20,7 @@ from run_vllm import ON_CPU
 
 CHUNKED = {"max_model_len": 256, "max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 16}
 CHUNKED |= {"enable_chunked_prefill": True, "enable_prefix_caching": True}
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # one import of vLLM, rather than three
 
 
 def test_chunks_and_a_cached_prefix(tmp_path):
@@ -34,6 +35,17 @@ def test_ngram_speculation(tmp_path):
         "prompt_lookup_max": 3,
     }
     assert check("vllm", tmp_path, *smollm(), **CHUNKED, speculative_config=drafts)["accepted_drafts"] > 0
+
+
+def test_a_draft_model_in_fused_steps(tmp_path):
+    """The model drafts for itself, so a draft is rejected only if its step's attention was wrong."""
+    model, rounds = tiny(tmp_path)
+    drafts = {"method": "draft_model", "model": model, "num_speculative_tokens": 4}
+    result = check(
+        "vllm", tmp_path, model, rounds, variables=IN_PROCESS, **CHUNKED, speculative_config=drafts
+    )
+    assert result["accepted_drafts"] == result["drafts"] > 0
+    assert "cannot update draft decode metadata" not in (tmp_path / "log.txt").read_text()
 
 
 def test_tensor_parallelism_with_other_layers_between_pages(tmp_path):

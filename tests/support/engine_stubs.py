@@ -40,14 +40,14 @@ def marked_at_the_windows_edge():
 
 def load_plugin(name, modules):
     """A fresh import of `pagefill.engines.<name>`, over `modules`: the names in each of the engine's."""
-    name = f"pagefill.engines.{name}"
+    package = f"pagefill.engines.{name.partition('.')[0]}."
     with pytest.MonkeyPatch.context() as patch:
         for path, names in modules.items():
             patch.setitem(sys.modules, path, Names(**names))
         try:
-            return importlib.import_module(name)
+            return importlib.import_module(f"pagefill.engines.{name}")
         finally:
-            for path in [path for path in sys.modules if f"{path}.".startswith(f"{name}.")]:
+            for path in [path for path in sys.modules if f"{path}.".startswith(package)]:
                 del sys.modules[path]
 
 
