@@ -129,7 +129,8 @@ class PagefillImpl(AttentionImpl):
             return output.zero_()
         batch, out = attn_metadata.batch, output
         if self.is_encoder:
-            return attention(query, key, value, batch, causal=False, out=out, **self._options)
+            attention(query, key, value, batch, causal=False, out=out, **self._options)
+            return output
         views = self._kv_view_cache
         if views is None or views.kv_cache is not kv_cache:
             views = self._bind(layer, kv_cache)
