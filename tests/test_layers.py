@@ -79,5 +79,5 @@ assert not torch.cuda.is_initialized()
     environment = {**os.environ, "PYTHONPATH": str(PACKAGE.parent), "PAGEFILL_CACHE_DIR": str(tmp_path)}
     loaded = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
     assert "pagefill.spec.batch" in loaded
-    assert [name for name in loaded if name.split(".")[0] in ("triton", "cuda", "rich")] == []
+    assert [name for name in loaded if name.split(".")[0] in ("triton", "cuda", "rich", "msgspec")] == []
     assert list(tmp_path.iterdir()) == []

@@ -46,7 +46,7 @@ def test_a_plain_install_leaves_the_gpus_packages_to_torch(built):
     """So an install beside a ROCm build of torch pulls nothing of NVIDIA's."""
     (wheel,) = importlib.metadata.distributions(path=[str(built[1])])
     needed = [Requirement(line) for line in wheel.requires if "extra ==" not in line]
-    assert {need.name for need in needed} == {"torch", "filelock", "numpy", "rich"}
+    assert {need.name for need in needed} == {"torch", "filelock", "msgspec", "numpy", "rich"}
     (torch,) = (need for need in needed if need.name == "torch")
     assert torch.specifier.contains("2.11.0+rocm7.2")
 

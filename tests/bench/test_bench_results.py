@@ -1,16 +1,17 @@
 """Saved results: their file, tables, summary and chart, and going on after a fault."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from pagefill import PagefillError
 from pagefill.bench import peers, runner, saved, summary
 from pagefill.bench.results import Report, Result, Row
-from pagefill.cli import bench, main
+from pagefill.cli import bench, common, main
 
 # Written by version 1. It stays as it is, to show that old files still load.
 SAMPLE = Path(__file__).parents[1] / "bench_v1.json"
@@ -40,6 +41,45 @@ def test_a_file_of_version_1_loads_and_saves_unchanged(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["again.json"]
 
 
+def test_version_1_loads_whole_and_is_never_shown_as_whole_steps(tmp_path, capsys):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[name], value) for name, value in old.items())
+        if isinstance(old, list):
+            return all(holds(*pair) for pair in zip(new, old, strict=True))
+        return new == old
+
+    assert holds({"version": 1, **asdict(saved.load(SAMPLE))}, json.loads(SAMPLE.read_text()))
+    assert main(["bench", "--load", str(SAMPLE)]) == 0
+    out = capsys.readouterr().out
+    assert "one layer, without planning" in out and "step" not in out and "0.451x" in out
+
+    report = saved.load(SAMPLE)
+    old = {**json.loads(SAMPLE.read_text()), "device": common.device_name(torch.device("cpu"))}
+    (file := tmp_path / "old.json").write_text(json.dumps(old))
+    flags = ["--backend=cpu", "--shrink=16", "--rounds=3", f"--json={file}", "--resume"]
+    assert main(["bench", "cpu-long", "cpu-fresh", *flags]) == 0
+    assert saved.load(file).results[:3] == report.results
+    before, _, after = capsys.readouterr().out.partition("whole steps of 2 layers")
+    assert "over 2 of 2 workloads" in before and "over 1 of 1 workloads" in after
+    assert main(["bench", "cpu-long", *flags, "--layers=3"]) == 2
+
+
+def test_version_1s_passes_are_steps(tmp_path):
+    data = json.loads(SAMPLE.read_text())
+    data["results"][0]["group"] = "layers"
+    first_row(data)["ms"] = 45
+    (tmp_path / "old.json").write_text(json.dumps(data))
+    row = saved.load(tmp_path / "old.json").results[0].rows[0]
+    assert (row.step_ms, row.ms) == (45, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_windows_saved_again_reads_the_same(encoding, tmp_path):
+    (tmp_path / "again.json").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
+    assert saved.load(tmp_path / "again.json") == saved.load(SAMPLE)
+
+
 def first_row(data):
     return data["results"][0]["rows"][0]
 
@@ -49,13 +89,15 @@ def first_row(data):
     [
         (lambda data: data.update(version=3), "of version 3, and this pagefill reads 2"),
         (lambda data: data.update(version="1"), "damaged.*no version"),
-        (lambda data: data.pop("device"), "damaged.*device is missing"),
-        (lambda data: data.update(results={}), "damaged.*results is {}; expected a list"),
-        (lambda data: first_row(data).update(ms="3"), r"results\[0\].rows\[0\].ms is '3'"),
-        (lambda data: first_row(data).update(ms=None), "ms is None; expected a finite number"),
-        (lambda data: first_row(data).update(ms=float("nan")), "ms is nan"),
+        (lambda data: data.pop("device"), "damaged.*missing required field `device`"),
+        (lambda data: data.update(results={}), "damaged.*Expected `array`.*results"),
+        (lambda data: first_row(data).update(ms="3"), r"got `str`.*results\[0\].rows\[0\].ms"),
+        (lambda data: first_row(data).update(ms=None), "got `null`.*ms"),
+        (lambda data: first_row(data).update(ms=float("nan")), "holds NaN"),
         (lambda data: first_row(data).update(ms=0), "cpu-long has a time that is not positive"),
-        (lambda data: first_row(data).update(role="judge"), "role is 'judge'; expected one of"),
+        (lambda data: first_row(data).update(role="judge"), "'judge'.*role"),
+        (lambda data: first_row(data).update(step_ms=0), "cpu-long has a time that is not positive"),
+        (lambda data: first_row(data).update(gbps=10**400), "damaged"),
     ],
 )
 def test_newer_and_damaged_files_are_refused(damage, message, tmp_path):

@@ -85,7 +85,7 @@ class Row:
 
     @property
     def raced_ms(self) -> float:
-        return self.step_ms or self.ms
+        return self.ms if self.step_ms is None else self.step_ms
 
     def compare(self, other: "Row") -> None:
         self.versus = other.name
