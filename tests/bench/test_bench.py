@@ -58,13 +58,15 @@ def clock(monkeypatch):
     return state
 
 
-@pytest.mark.parametrize("window", [None, 1, 8, 30, 1000])
-def test_work_is_counted_over_visible_keys(window):
-    setup = replace(SMALL, value_size=32, window=window)
+@pytest.mark.parametrize("size", [None, 1, 8, 30, 1000])
+@pytest.mark.parametrize(("kind", "causal"), [("window", True), ("window", False), ("chunk", True)])
+def test_work_is_counted_over_visible_keys(size, kind, causal):
+    setup = replace(SMALL, value_size=32, causal=causal, **{kind: size})
     pairs = keys = 0
     for new, total in setup.requests:
-        distance = torch.arange(total - new, total)[:, None] - torch.arange(total)
-        visible = (distance >= 0) & (distance < (window or total))
+        i, j, reach = torch.arange(total - new, total)[:, None], torch.arange(total), size or total
+        visible = (i - j).abs() < reach if kind == "window" else i // reach == j // reach
+        visible &= (j <= i) | (not causal)
         pairs, keys = pairs + int(visible.sum()), keys + int(visible.any(0).sum())
     assert setup.flops == 2 * (64 + 32) * 4 * pairs
     assert setup.bytes == 2 * (64 + 32) * (2 * keys + 4 * 30)

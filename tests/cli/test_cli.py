@@ -11,6 +11,7 @@ import torch
 
 import pagefill
 from pagefill.cli import check, check_cases, demo, main
+from public_surface import command_line
 
 CPU = torch.device("cpu")
 ONE_CASE = (
@@ -91,6 +92,20 @@ def test_wrong_result_fails(command, monkeypatch, spoil):
     assert (status, text.splitlines()[-1]) == (1, "Total: 4, Passed: 2, Skipped: 0, Failed: 2")
 
 
+@pytest.mark.parametrize("method", ["pertensor", "kv_blockscale"])
+def test_fp8_cases_fail_a_kernel_that_ignores_the_scores(command, monkeypatch, method):
+    line = f"check {ONE_CASE} -c false --input_dtype fp8 --quant_method {method} --backend cpu"
+    assert command(line)[0] == 0
+    attention = pagefill.attention
+
+    def uniform(q, *operands, **given):
+        return attention(q, *operands, **given | ({"scale": 0.0} if q.itemsize == 1 else {}))
+
+    monkeypatch.setattr(pagefill, "attention", uniform)
+    status, text = command(line)
+    assert (status, text.splitlines()[-1]) == (1, "Total: 2, Passed: 0, Skipped: 0, Failed: 2")
+
+
 def test_failed_sink_case_fails_though_it_is_not_counted(command, monkeypatch):
     attention = pagefill.attention
     monkeypatch.setattr(
@@ -114,6 +129,8 @@ def test_profile_adds_times(command):
         ("check -p 0", "not a positive integer"),
         ("check -q 6 -k 4", "--headq"),
         ("check --input_dtype fp8 --quant_method none", "no case"),
+        ("check --tp 2", "--tp needs --config"),
+        ("bench --check", "--check needs --config"),
         ("check --backend ck", "--backend"),
         pytest.param(
             "demo --backend triton",
@@ -127,6 +144,17 @@ def test_profile_adds_times(command):
 def test_bad_usage_is_refused(command, line, message):
     status, text = command(line)
     assert status == 2 and message in text
+
+
+@pytest.mark.parametrize("name", command_line())
+def test_every_flag_has_help_beyond_its_default(name, request):
+    if name == "warm":
+        request.applymarker(
+            pytest.mark.xfail(reason="the flags that describe layers have none yet", strict=False)
+        )
+    parser = command_line()[name]
+    bare = [x.dest for x in parser._actions if not x.help or x.help.startswith("default")]
+    assert bare == [] and parser.format_help()
 
 
 def test_demo_says_what_ran_and_judges_it(command, monkeypatch):

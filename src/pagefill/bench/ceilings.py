@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from pagefill.bench.results import Ceilings, noting
-from pagefill.bench.setups import FP8
+from pagefill.bench.setups import is_fp8
 from pagefill.bench.timing import Effort, graph_timer, race, repeated
 from pagefill.spec.cache import dtype_name
 
@@ -43,7 +43,7 @@ def _normal(device: torch.device, *shape: int) -> torch.Tensor:
 
 def _product(dtype: torch.dtype, side: int, device: torch.device) -> Callable[[], object]:
     a, b = _normal(device, 2, side, side).to(dtype)
-    if dtype != FP8:
+    if not is_fp8(dtype):
         return partial(torch.mm, a, b.T)
     one = torch.ones((), device=device)
     return partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)

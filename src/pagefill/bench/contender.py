@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pagefill.bench.inputs import Inputs
-from pagefill.bench.setups import FP8
+from pagefill.bench.setups import is_fp8
 
 Run = Callable[[], torch.Tensor]
 
@@ -26,6 +26,9 @@ class Planned(NamedTuple):
 
 Prepare = Callable[[Inputs], Run | Planned]
 
+MODELS_OPTIONS = ("chunks", "an encoder", "a softcap", "ALiBi", "sinks")
+"""The traits that only a model's config gives a workload."""
+
 
 class NotApplicableError(Exception):
     """The contender has no kernel for this workload."""
@@ -35,10 +38,15 @@ def decline(inputs: Inputs, *traits: str) -> None:
     """Raise if the workload has one of `traits`."""
     setup = inputs.setup
     present = {
-        "FP8 queries": setup.q_dtype == FP8,
-        "an FP8 cache": setup.kv_dtype == FP8,
-        "16-bit queries over FP8": setup.kv_dtype == FP8 != setup.q_dtype,
+        "FP8 queries": is_fp8(setup.q_dtype),
+        "an FP8 cache": is_fp8(setup.kv_dtype),
+        "16-bit queries over FP8": is_fp8(setup.kv_dtype) and not is_fp8(setup.q_dtype),
         "a window": setup.window is not None,
+        "chunks": setup.chunk is not None,
+        "an encoder": not setup.causal,
+        "a softcap": setup.softcap is not None,
+        "ALiBi": setup.alibi,
+        "sinks": setup.sink_logits,
         "a latent cache": setup.latent,
         "unequal head sizes": setup.head_size != setup.value_size,
     }

@@ -6,14 +6,14 @@ prefix is attended with no mask and the new keys with that one, and the two are 
 
 import torch
 
-from pagefill.bench.contender import NotApplicableError, Run, decline
+from pagefill.bench.contender import MODELS_OPTIONS, NotApplicableError, Run, decline
 from pagefill.bench.inputs import Inputs
-from pagefill.bench.setups import FP8
+from pagefill.bench.setups import is_fp8
 
 
 def gather_then_cudnn(inputs: Inputs) -> Run:
     """The copy, any widening of FP8, and the merge are all timed."""
-    decline(inputs, "a window", "a latent cache")
+    decline(inputs, *MODELS_OPTIONS, "a window", "a latent cache")
     setup, options = inputs.setup, inputs.options
     (new, total), count = setup.requests[0], len(setup.requests)
     prefix = total - new
@@ -26,7 +26,7 @@ def gather_then_cudnn(inputs: Inputs) -> Run:
     scale = setup.head_size**-0.5 * options.get("q_scale", 1) * options.get("k_scale", 1)
 
     def dense(cache: torch.Tensor) -> torch.Tensor:
-        stored = cache.view(torch.uint8) if cache.dtype == FP8 else cache
+        stored = cache.view(torch.uint8) if is_fp8(cache.dtype) else cache
         copy = stored.index_select(0, pages).view(cache.dtype).to(dtype)
         return copy.view(count, -1, *cache.shape[2:]).transpose(1, 2)
 

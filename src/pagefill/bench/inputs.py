@@ -9,7 +9,7 @@ import torch
 
 import pagefill
 from pagefill import reference
-from pagefill.bench.setups import FP8, Setup
+from pagefill.bench.setups import Setup, is_fp8
 from pagefill.errors import refusal
 from pagefill.spec.cache import VECTOR_BYTES
 
@@ -56,28 +56,54 @@ class Inputs:
         return self.setup.table != "block_table" and self.setup.page_size == 1
 
     @property
+    def window(self) -> tuple[int, int]:
+        """The reach to the left and right, where -1 is no bound."""
+        size = self.setup.window
+        return (size - 1, 0 if self.setup.causal else size - 1) if size else (-1, -1)
+
+    @property
+    def longest(self) -> dict[str, int]:
+        """By the keywords of most peers."""
+        new, totals = zip(*self.setup.requests, strict=True)
+        return {"max_seqlen_q": max(new), "max_seqlen_k": max(totals)}
+
+    @functools.cached_property
     def options(self) -> dict[str, Any]:
         """The keywords of `attention` that the result depends on."""
-        options: dict[str, Any] = {}
-        if self.setup.window:
-            options["window"] = (self.setup.window - 1, 0)
-        if self.setup.q_dtype == FP8:
+        setup = self.setup
+        options: dict[str, Any] = {} if setup.causal else {"causal": False}
+        if setup.window:
+            options["window"] = self.window
+        if setup.softcap:
+            options["softcap"] = setup.softcap
+        if setup.alibi:
+            options["alibi_slopes"] = torch.logspace(-0.5, -8, setup.q_heads, 2, device=self.q.device)
+        if setup.sink_logits:  # large enough to count beside thousands of keys, and exact in bf16
+            options["sink_logits"] = 10.0 - torch.arange(setup.q_heads, device=self.q.device) % 8
+        if is_fp8(setup.q_dtype):
             options["q_scale"] = FP8_SCALE
-        if self.setup.kv_dtype == FP8:
+        if is_fp8(setup.kv_dtype):
             options["k_scale"] = options["v_scale"] = FP8_SCALE
         return options
 
+    @functools.cached_property
+    def _batch_keywords(self) -> dict[str, Any]:
+        keywords: dict[str, Any] = {"max_kv_tokens": self.setup.kv_tokens}
+        if chunk := self.setup.chunk:
+            positions = torch.cat([torch.arange(total - new, total) for new, total in self.setup.requests])
+            ranges = torch.stack([positions // chunk * chunk, positions + 1], 1)
+            keywords["key_ranges"] = ranges.to(self.q.device, torch.int32)
+        return keywords
+
     def batch(self) -> pagefill.Batch:
         """A new batch, which has derived nothing yet."""
-        cu_q, bound = self.cu_seqlens_q, self.setup.kv_tokens
+        cu_q, keywords = self.cu_seqlens_q, self._batch_keywords
         if self.setup.table == "block_table":
-            return pagefill.Batch.from_block_table(cu_q, self.block_table, self.kv_lens, max_kv_tokens=bound)
+            return pagefill.Batch.from_block_table(cu_q, self.block_table, self.kv_lens, **keywords)
         if self.setup.table == "varlen":
-            return pagefill.Batch.from_varlen(cu_q, self.kv_indptr, max_kv_tokens=bound)
+            return pagefill.Batch.from_varlen(cu_q, self.kv_indptr, **keywords)
         last = None if self._token_list else self.last_page_lens
-        return pagefill.Batch.from_page_list(
-            cu_q, self.kv_indptr, self.page_indices, last, max_kv_tokens=bound
-        )
+        return pagefill.Batch.from_page_list(cu_q, self.kv_indptr, self.page_indices, last, **keywords)
 
     @property
     def nbytes(self) -> int:
@@ -153,8 +179,8 @@ def make_inputs(setup: Setup, device: torch.device) -> Inputs:
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        if dtype == FP8:
-            return normal(torch.bfloat16, *shape).div_(FP8_SCALE).to(FP8)
+        if is_fp8(dtype):
+            return normal(torch.bfloat16, *shape).div_(FP8_SCALE).to(dtype)
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
     def integers(values: list[int]) -> torch.Tensor:

@@ -120,6 +120,19 @@ class Result:
 
 
 @dataclass
+class Check:
+    """One call of a model's layer, held against float64."""
+
+    layer: str
+    description: str
+    path: str | None = None
+    build: str | None = None
+    error: float | None = None
+    """None if it is not finite, or could not be found."""
+    failure: str | None = None
+
+
+@dataclass
 class Report:
     device: str
     backend: str
@@ -129,6 +142,9 @@ class Report:
     shrink: int
     ceilings: Ceilings = field(default_factory=Ceilings)
     results: list[Result] = field(default_factory=list)
+    chip: str | None = None
+    """Such as sm_90 or gfx942, since a device's name may not tell."""
+    checks: list[Check] = field(default_factory=list)
 
 
 @contextlib.contextmanager

@@ -13,9 +13,13 @@ FP8 = torch.float8_e4m3fn
 PAGEFILL = "pagefill"
 
 
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1
+
+
 @dataclass(frozen=True)
 class Setup:
-    """One causal attention call over shuffled pages."""
+    """One attention call over shuffled pages."""
 
     requests: tuple[tuple[int, int], ...]
     """The new tokens and the total tokens of each."""
@@ -31,7 +35,13 @@ class Setup:
     table: Literal["block_table", "page_list", "varlen"] = "block_table"
     """`varlen` is no paging: pages of one token, in order."""
     window: int | None = None
-    """How many keys a query sees, its own included."""
+    """How many keys a query sees, its own included; unless `causal`, to each side."""
+    chunk: int | None = None
+    """A causal query sees only the keys in its own chunk of this many positions."""
+    causal: bool = True
+    softcap: float | None = None
+    alibi: bool = False
+    sink_logits: bool = False
     invariant: bool = False
     layout: str | None = None
     """`linear` or `vectorized`. None leaves it to the command line, as for `path`."""
@@ -51,24 +61,31 @@ class Setup:
     def flops(self) -> int:
         """Of the two products, over visible keys alone."""
         pairs = sum(self._pairs(total) - self._pairs(total - new) for new, total in self.requests)
+        if not self.causal:  # the later keys
+            pairs += sum(self._pairs(new) - new for new, _ in self.requests)
         return 2 * (self.head_size + self.value_size) * self.q_heads * pairs
 
     def _pairs(self, tokens: int) -> int:
-        """How many keys the first `tokens` queries of a sequence see between them."""
+        """How many keys the first `tokens` queries of a sequence see between them, up to themselves."""
+        if self.chunk and tokens > self.chunk:
+            return tokens // self.chunk * self._pairs(self.chunk) + self._pairs(tokens % self.chunk)
         growing = min(tokens, self.window or tokens)
         return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
     @property
     def bytes(self) -> int:
         """The least traffic: q, the output and each visible key and value, once."""
-        keys = sum(min(total, new + (self.window or total) - 1) for new, total in self.requests)
+        # The new ones, and those before them that the first query sees.
+        keys = sum(
+            new - 1 + self._pairs(total - new + 1) - self._pairs(total - new) for new, total in self.requests
+        )
         key = (self.head_size + (0 if self.latent else self.value_size)) * self.kv_dtype.itemsize
         query = self.head_size * self.q_dtype.itemsize + self.value_size * self.out_dtype.itemsize
         return keys * self.kv_heads * key + self.new_tokens * self.q_heads * query
 
     @property
     def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.q_dtype == FP8 else self.q_dtype
+        return torch.bfloat16 if is_fp8(self.q_dtype) else self.q_dtype
 
     @property
     def wrong_above(self) -> float:
@@ -78,7 +95,8 @@ class Setup:
     def shrunk(self, factor: int) -> "Setup":
         """The same with every length divided by `factor`."""
         requests = tuple((-(-new // factor), -(-total // factor)) for new, total in self.requests)
-        return replace(self, requests=requests, window=self.window and -(-self.window // factor))
+        window, chunk = (size and -(-size // factor) for size in (self.window, self.chunk))
+        return replace(self, requests=requests, window=window, chunk=chunk)
 
     def __str__(self) -> str:
         size = f"{self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
@@ -90,6 +108,11 @@ class Setup:
             "contiguous" if self.table == "varlen" else f"pages of {self.page_size}",
             " over ".join(dict.fromkeys(map(dtype_name, (self.q_dtype, self.kv_dtype)))),
             self.window and f"a window of {self.window}",
+            self.chunk and f"chunks of {self.chunk}",
+            not self.causal and "not causal",
+            self.softcap and f"a cap of {self.softcap:g}",
+            self.alibi and "ALiBi",
+            self.sink_logits and "sinks",
             self.activations and f"values from {self.activations.model}",
         ]
         return ", ".join(str(part) for part in parts if part)

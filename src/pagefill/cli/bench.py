@@ -15,16 +15,19 @@ from pagefill.bench.contender import Prepare
 from pagefill.bench.peers import PEERS, choose_peers
 from pagefill.bench.results import Report
 from pagefill.bench.settings import Settings
-from pagefill.bench.setups import Workload
+from pagefill.bench.setups import Setup, Workload
 from pagefill.bench.timing import Effort, is_lost
-from pagefill.cli import bench_shape, common
+from pagefill.cli import bench_shape, check_model, common, model_layers
 from pagefill.cli.bench_tables import Printer
 from pagefill.errors import PagefillError, refusal
 
 DEVICE_LOST = 3
 """The exit status after a fault that ended the GPU's context."""
 
-_PACKAGES = ("pagefill", "triton", "vllm", "flashinfer-python", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+_PACKAGES = (
+    *("pagefill", "triton", "triton-rocm", "pytorch-triton-rocm"),
+    *("vllm", "flashinfer-python", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "amd-aiter"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("workloads", nargs="*", help=f"names, patterns or groups ({groups}); default: core, or cpu on a CPU")
     add("--list", action="store_true", help="describe the workloads and run nothing")
     common.add_backend(parser)
-    add("--path", nargs="+", choices=["auto", "direct", "gather"], default=["auto"], help="several race")
-    add("--layout", nargs="+", choices=["linear", "vectorized"], default=["linear"], help="several race")
-    add("--peers", nargs="+", choices=[*PEERS, "all", "none"], help="default: those that need no compiling")
-    add("--rounds", type=common.positive, default=Effort().rounds, help="default: %(default)s")
+    for flag, choices, meaning in (
+        ("--path", ["auto", "direct", "gather"], "how pagefill reads the pages"),
+        ("--layout", ["linear", "vectorized"], "of pagefill's cache"),
+    ):
+        add(flag, nargs="+", choices=choices, default=choices[:1], help=f"{meaning}; several race")
+    rivals = "what pagefill races; default: those installed that need no compiling"
+    add("--peers", nargs="+", choices=[*PEERS, "all", "none"], help=rivals)
+    add("--rounds", type=common.positive, default=Effort().rounds, help="of the race; default: %(default)s")
     add("--layers", type=common.positive, metavar="N", help="of a step; default: 32, or 2 on a CPU")
     add("--shrink", type=common.positive, default=1, metavar="N", help="divide lengths by N, for a dry run")
     add("--activations", type=Path, metavar="FILE", help="the values for the group real")
@@ -46,6 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("MODEL", "TEXT"),
         help="write --activations from a model and a text file",
     )
+
+    add("--check", action="store_true", help="first run pagefill check on --config, and save that too")
+    model_layers.add_arguments(parser, "Each kind runs typical steps, or --requests, as the group `model`.")
 
     add = parser.add_argument_group("results").add_argument
     add("--json", type=Path, metavar="FILE", help="also write the results here, after each workload")
@@ -129,14 +139,18 @@ def _show_saved(arguments: argparse.Namespace, printer: Printer) -> None:
 def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], printer: Printer) -> int:
     started = time.perf_counter()
     backend, device = common.resolve(arguments.backend)
-    chosen, report = _chosen(arguments, device), _starting_report(arguments, backend, device)
+    model = model_layers.layers_of(arguments)
+    if arguments.check and not model:
+        raise PagefillError("--check needs --config, the model whose layers it checks")
+    chosen, report = _chosen(arguments, model, device), _starting_report(arguments, backend, device)
     earlier = {result.workload: result for result in report.results}
     layers = arguments.layers or (Settings.layers if device.type == "cuda" else 2)
     for result in report.results:
-        if result.entrant and result.layers not in (layers, None):
-            raise PagefillError(
-                f"--resume cannot add to {arguments.json}, whose layers is {result.layers}, not {layers}"
-            )
+        if result.entrant and result.layers:
+            _require_same(arguments, "layers", result.layers, layers)
+    for workload in chosen:
+        if workload.group in ("model", "custom") and workload.name in earlier:  # whose names say no shape
+            _require_same(arguments, workload.name, earlier[workload.name].description, str(workload.setup))
     chosen = [w for w in chosen if w.name not in earlier or not earlier[w.name].finished]
     settings = Settings(
         device,
@@ -154,10 +168,14 @@ def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], print
             saved.save(report, arguments.json)
 
     save()  # a file that cannot be written is refused before any time is spent
+    if arguments.check and not report.checks:
+        sizes = [*check_model.PAGE_SIZES, arguments.page_size or Setup.page_size]
+        report.checks = check_model.run_checks(model, sizes, backend, device)
+        save()
     if device.type == "cuda":
         runner.build_ahead(chosen, settings)
         printer.line(f"Kernels ready in {time.perf_counter() - started:.0f} s")
-    if chosen:
+    if chosen and not is_lost(device):
         dtypes = dict.fromkeys(setup.q_dtype for workload in chosen for setup in workload.variants.values())
         found, kept = ceilings.measure(dtypes, device, settings.effort, arguments.shrink), report.ceilings
         # A resumed run's earlier rows are shares of the earlier ceilings.
@@ -173,7 +191,8 @@ def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], print
         printer.result(earlier[workload.name])
 
     printer.summaries([report])
-    failed = [result.workload for result in report.results if result.failures]
+    failed = ["the check"] * any(check.failure for check in report.checks)
+    failed += [result.workload for result in report.results if result.failures]
     ending = f"; failed: {', '.join(failed)}" if failed else ""
     printer.line(f"\nDone in {time.perf_counter() - started:.0f} s{ending}")
     if is_lost(device):
@@ -186,8 +205,10 @@ def _measure(arguments: argparse.Namespace, guests: Mapping[str, Prepare], print
     return int(bool(failed))
 
 
-def _chosen(arguments: argparse.Namespace, device: torch.device) -> list[Workload]:
-    custom = bench_shape.workloads_of(arguments)
+def _chosen(
+    arguments: argparse.Namespace, model: Mapping[str, Setup], device: torch.device
+) -> list[Workload]:
+    custom = bench_shape.workloads_of(arguments, model, device)
     default = [] if custom else ["core" if device.type == "cuda" else "cpu"]
     values = activations.load(arguments.activations) if arguments.activations else None
     named = workloads.with_activations(workloads.select(arguments.workloads or default), values)
@@ -196,17 +217,23 @@ def _chosen(arguments: argparse.Namespace, device: torch.device) -> list[Workloa
 
 def _starting_report(arguments: argparse.Namespace, backend: str, device: torch.device) -> Report:
     versions = {"torch": str(torch.__version__)}
+    if torch.version.hip:
+        versions["hip"] = torch.version.hip
     for package in _PACKAGES:
         with contextlib.suppress(Exception):  # not installed, or without its metadata
             versions[package] = importlib.metadata.version(package).strip()
     report = Report(common.device_name(device), backend, versions, arguments.rounds, arguments.shrink)
+    report.chip = common.chip(device)
     if arguments.resume and not arguments.json:
         raise PagefillError("--resume needs --json, the file to go on with")
     if not (arguments.resume and arguments.json.exists()):
         return report
     earlier = saved.load(arguments.json)
     for name in ("device", "backend", "rounds", "shrink"):
-        was, now = getattr(earlier, name), getattr(report, name)
-        if was != now:
-            raise PagefillError(f"--resume cannot add to {arguments.json}, whose {name} is {was}, not {now}")
+        _require_same(arguments, name, getattr(earlier, name), getattr(report, name))
     return replace(earlier, versions=earlier.versions | versions)
+
+
+def _require_same(arguments: argparse.Namespace, name: str, was: object, now: object) -> None:
+    if was != now:
+        raise PagefillError(f"--resume cannot add to {arguments.json}, whose {name} is {was}, not {now}")

@@ -1,9 +1,10 @@
 """Prints what `pagefill bench` found, for a terminal or as Markdown."""
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 
 from pagefill.bench import summary
-from pagefill.bench.results import Report, Result, Row
+from pagefill.bench.results import Check, Report, Result, Row
 from pagefill.cli import common
 
 
@@ -21,6 +22,10 @@ def _share(row: Row) -> str:
 
 def _error(row: Row) -> str:
     return "WRONG " * (not row.right) + ("nan" if row.error is None else f"{row.error:.1e}")
+
+
+def _status(check: Check) -> str:
+    return "failed" if check.failure else "passed"
 
 
 _COLUMNS: Mapping[str, Callable[[Row], str]] = {
@@ -76,7 +81,8 @@ class Printer:
 
     def header(self, report: Report) -> None:
         shrunk = f", lengths divided by {report.shrink}" if report.shrink > 1 else ""
-        self.line(f"Backend {report.backend} on {report.device}, mean of {report.rounds} rounds{shrunk}")
+        device = f"{report.device} ({report.chip})" if report.chip else report.device
+        self.line(f"Backend {report.backend} on {device}, mean of {report.rounds} rounds{shrunk}")
         self.line(", ".join(f"{package} {version}" for package, version in report.versions.items()))
         ceilings = report.ceilings
         rates = [f"{_number(rate)} TFLOP/s in {dtype}" for dtype, rate in ceilings.tflops.items()]
@@ -84,6 +90,28 @@ class Printer:
         self.line(f"Ceilings: {', '.join(rates) or 'none'}")
         for name, reason in ceilings.absent.items():
             self.line(f"The ceiling for {name} was not measured: {reason[:200]}", "dim")
+        self.checks(report.checks)
+
+    def checks(self, checks: Sequence[Check]) -> None:
+        if not checks:
+            return
+        self._heading("The model's layers against float64")
+        rows = [
+            (
+                x.layer,
+                x.description,
+                x.path or "",
+                f"{x.error:.1e}" if x.error is not None else "",
+                _status(x),
+            )
+            for x in checks
+        ]
+        self.table(("layer", "call", "path", ">error", "status"), rows)
+        failures = collections.Counter(check.failure for check in checks if check.failure)
+        for reason, count in failures.items():
+            self.line(f"{count} failed with {reason}", "red")
+        failed = f", Failed: {failures.total()}" if failures else ""
+        self.line(f"Total: {len(checks)}, Passed: {len(checks) - failures.total()}{failed}")
 
     def result(self, result: Result) -> None:
         copies = result.rows[0].copies if result.rows else 1

@@ -1,23 +1,21 @@
-"""Run the cases of AITER's test_batch_prefill.py, with its flags, against a float64 reference."""
+"""Test a model's layers, or the cases of AITER's test_batch_prefill.py, against a float64 reference."""
 
 import argparse
 import collections
 import itertools
-import os
-import random
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from pagefill.bench.setups import Setup
 from pagefill.bench.timing import Effort, graph_timer, race, repeated
-from pagefill.cli import common
-from pagefill.cli.check_cases import Case, Maths, Outcome, prepare, run_case, sink_cases
+from pagefill.cli import check_model, common, model_layers
+from pagefill.cli.bench_tables import Printer
+from pagefill.cli.check_cases import Case, Outcome, prepare, run_case, sink_cases
+from pagefill.cli.check_values import Maths
 from pagefill.errors import PagefillError
 
 _STYLES = {"passed": "green", "skipped": "dim", "failed": "bold red"}
@@ -29,27 +27,40 @@ def _flag(text: str) -> bool:
     return text.lower() == "true"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_list(*names: str, default: Sequence[object], **keywords: Any) -> None:
-        shown = " ".join(map(str, default)).lower()
-        parser.add_argument(*names, nargs="+", default=default, help=f"default: {shown}", **keywords)
+class _Given(argparse.Action):
+    """Stores a value, and notes that the flag was given, even if that is its default."""
 
-    add_list("-c", "--causal", type=_flag, default=[False, True])
-    add_list("-l", "--logits_soft_cap", type=float, default=[0.0, 30.0])
-    add_list("-d", "--dtype", choices=["fp16", "bf16"], default=["fp16", "bf16"])
-    parser.add_argument("-s", "--seqlen", type=common.positive, default=1024, help="default: 1024")
-    add_list("-p", "--pagesize", type=common.positive, default=[1, 16, 1024])
-    parser.add_argument("-q", "--headq", type=common.positive, default=8, help="default: 8")
-    parser.add_argument("-k", "--headk", type=common.positive, default=8, help="default: 8")
-    add_list("-t", "--lookup_table", choices=["sglang", "vllm"], default=["sglang", "vllm"])
-    add_list("--kv_layout", choices=["vectorized", "linear"], default=["vectorized"])
-    add_list("--input_dtype", choices=["fp16", "bf16", "fp8"], default=["bf16", "fp8"])
-    methods = ["none", "pertensor", "kv_blockscale"]
-    add_list("--quant_method", choices=methods, default=methods)
-    add_list("--head_dim", type=common.positive, default=[128, 256])
-    add_list("--return_lse", type=_flag, default=[True, False])
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, values)
+        namespace.given = [*namespace.given, self.dest]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(*names: str, default: Any, means: str, **keywords: Any) -> None:
+        several = isinstance(default, list)
+        shown = " ".join(map(str, default if several else [default])).lower()
+        keywords |= {"nargs": "+" if several else None, "help": f"{means}; default: {shown}"}
+        parser.add_argument(*names, action=_Given, default=default, **keywords)
+
+    count, halves = common.positive, ["fp16", "bf16"]
+    tables, methods = ["sglang", "vllm"], ["none", "pertensor", "kv_blockscale"]
+    parser.set_defaults(given=[])
+    add("-c", "--causal", type=_flag, default=[False, True], means="whether later keys are hidden")
+    add("-l", "--logits_soft_cap", type=float, default=[0.0, 30.0], means="caps on scores, where 0 is none")
+    add("-d", "--dtype", choices=halves, default=halves, means="the 16-bit types")
+    add("-s", "--seqlen", type=count, default=1024, means="the queries, and the keys")
+    add("-p", "--pagesize", type=count, default=[1, 16, 1024], means="page sizes (1 and 16 with --config)")
+    add("-q", "--headq", type=count, default=8, means="the query heads")
+    add("-k", "--headk", type=count, default=8, means="the KV heads")
+    add("-t", "--lookup_table", choices=tables, default=tables, means="a page list, or a block table")
+    add("--kv_layout", choices=["vectorized", "linear"], default=["vectorized"], means="the cache's layouts")
+    add("--input_dtype", choices=[*halves, "fp8"], default=["bf16", "fp8"], means="fp8 quantises q, K and V")
+    add("--quant_method", choices=methods, default=methods, means="what shares an FP8 scale")
+    add("--head_dim", type=count, default=[128, 256], means="head sizes")
+    add("--return_lse", type=_flag, default=[True, False], means="whether lse is checked too")
     parser.add_argument("--profile", action="store_true", help="time each case too")
     common.add_backend(parser)
+    model_layers.add_arguments(parser, "These run in place of AITER's cases, of whose flags only -p applies.")
 
 
 def cases_of(flags: argparse.Namespace, device: torch.device) -> Iterator[Case]:
@@ -77,13 +88,15 @@ def cases_of(flags: argparse.Namespace, device: torch.device) -> Iterator[Case]:
 
 def run(flags: argparse.Namespace) -> int:
     backend, device = common.resolve(flags.backend)
+    if layers := model_layers.layers_of(flags):
+        return _run_model(layers, flags, backend, device)
     if flags.headq % flags.headk:
         raise PagefillError(f"--headq is {flags.headq}; expected a multiple of --headk, {flags.headk}")
     cases, sinks = list(cases_of(flags, device)), sink_cases(device)
     if not cases:
         raise PagefillError("no case is left: fp8 needs a --quant_method, and fp16 and bf16 need none")
 
-    outcomes = _run_all([*cases, *sinks], backend, device)
+    outcomes = common.run_all(lambda case: run_case(case, backend), [*sinks, *cases], device)
     console = common.console()
     console.print(f"Backend {backend} on {common.device_name(device)}")
     console.print(f"\n{flags.seqlen} tokens, {flags.headq}/{flags.headk} heads")
@@ -103,26 +116,23 @@ def run(flags: argparse.Namespace) -> int:
     return int(failed > 0)
 
 
-def _run_all(cases: Sequence[Case], backend: str, device: torch.device) -> dict[Case, Outcome]:
-    """On a GPU the time goes on building kernels, which threads do side by side."""
-    distinct = list(dict.fromkeys(cases))
-    random.Random(0).shuffle(distinct)  # neighbours share a build, and would all wait for it
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if device.type == "cuda" else 1)
-    first = next(case for case in distinct if case.exists)
-    outcomes = {first: run_case(first, backend)}  # alone, since the compilers set themselves up on first use
-    try:
-        futures = {pool.submit(run_case, case, backend): case for case in distinct if case != first}
-        screen = Console(stderr=True)
-        done = track(as_completed(futures), "Checking", len(futures), console=screen, transient=True)
-        return outcomes | {futures[future]: future.result() for future in done}
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that an interrupt does not wait for all the rest
+def _run_model(
+    layers: dict[str, Setup], flags: argparse.Namespace, backend: str, device: torch.device
+) -> int:
+    for name in [*flags.given, *["profile"] * flags.profile]:
+        if name != "pagesize":
+            raise PagefillError(f"--{name} is for AITER's cases, and has no meaning with --config")
+    sizes = flags.pagesize if flags.given else check_model.PAGE_SIZES
+    checks, printer = check_model.run_checks(layers, sizes, backend, device), Printer(markdown=False)
+    printer.line(f"Backend {backend} on {common.device_name(device)}")
+    printer.checks(checks)
+    return int(any(check.failure for check in checks))
 
 
 def _matrix_table(cases: Sequence[Case], outcomes: dict[Case, Outcome], profiled: str | None) -> Table:
     settings = ">page", ">hdim", "dtype", "fp8", "layout", "table", "causal", ">cap", "contig", "lse"
     table = common.table(
-        *settings, ">error", ">lse error", "status", *([">us", ">TFLOP/s"] if profiled else [])
+        *settings, ">error", ">lse error", ">peaked", "status", *([">us", ">TFLOP/s"] if profiled else [])
     )
     for case in cases:
         maths, outcome = case.maths, outcomes[case]
@@ -131,7 +141,7 @@ def _matrix_table(cases: Sequence[Case], outcomes: dict[Case, Outcome], profiled
             *(case.layout, case.table, maths.causal, maths.soft_cap, case.contiguous, case.return_lse),
         )
         timed = _profile(case, profiled) if profiled and outcome.status == "passed" else ()
-        errors = _error(outcome.error), _error(outcome.lse_error)
+        errors = map(_error, (outcome.error, outcome.lse_error, outcome.peaked_error))
         table.add_row(*(str(value).lower() for value in values), *errors, _status(outcome), *timed)
     return table
 

@@ -1,22 +1,18 @@
-"""The cases of AITER's prefill test: their inputs, their tolerances, and running one."""
+"""The cases of AITER's prefill test: their caches, their tolerances, and running one."""
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
-import pagefill
-from pagefill import reference
 from pagefill.bench.inputs import vectorized
+from pagefill.cli.check_values import SEED, Maths, dense_values, exact_result, quantised
 from pagefill.compat.aiter import mha_batch_prefill_func
 from pagefill.spec.cache import VECTOR_BYTES
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_FP8 = torch.float8_e4m3fn
-_SEED = 19378
 _SPARE_PAGES = 2
 _SPARE_ENTRIES = 128
 
@@ -30,31 +26,7 @@ _TOLERANCES = {"fp16": Tolerance(1e-3, 1e-3), "bf16": Tolerance(2e-2, 1e-2)}
 _LSE = Tolerance(1e-3, 1e-3)
 # AITER checks no FP8 lse. This is the 16-bit tolerance, plus what rounding all weights to e4m3 can add.
 _FP8_LSE = Tolerance(1e-3, 1e-3 + math.log1p(2**-4))
-
-
-@dataclass(frozen=True)
-class Maths:
-    """One request's sizes and options: all that its exact result depends on."""
-
-    device: torch.device
-    q_len: int
-    kv_len: int
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    dtype: str
-    fp8: bool = False
-    causal: bool = True
-    soft_cap: float = 0.0
-    window: int = -1
-    sink_size: int = 0
-    sink_logit: float | None = None
-
-    @property
-    def sink_logits(self) -> torch.Tensor | None:
-        if self.sink_logit is None:
-            return None
-        return torch.full((self.q_heads,), self.sink_logit, device=self.device)
+_PEAKED_FP8 = 2**-4  # of the output's norm: the most that rounding to e4m3 changes a weight
 
 
 @dataclass(frozen=True)
@@ -85,6 +57,8 @@ class Outcome(NamedTuple):
     error: float | None = None
     """The largest absolute difference from the reference."""
     lse_error: float | None = None
+    peaked_error: float | None = None
+    """Relative, of an FP8 case's second run."""
     reason: str = ""
 
 
@@ -104,17 +78,26 @@ def run_case(case: Case, backend: str) -> Outcome:
     try:
         result = prepare(case, backend)()
         out, lse = result if case.return_lse else (result, None)
-        expected, expected_lse = _expected(case.maths)
+        expected, expected_lse = exact_result(case.maths)
         error, passed = _compare(out, expected, case.tolerance)
-        lse_error = None
+        lse_error = peaked_error = None
         if lse is not None:
             if case.maths.fp8:  # quantising moves the scores, so lse is judged on what the kernel was given
-                _, expected_lse = _expected(case.maths, _block(case))
+                _, expected_lse = exact_result(case.maths, _block(case))
             lse_error, lse_passed = _compare(lse, expected_lse.t(), _FP8_LSE if case.maths.fp8 else _LSE)
             passed = passed and lse_passed
+        if case.maths.fp8:
+            peaked_error = _peaked_error(replace(case, maths=replace(case.maths, peaked=True)), backend)
+            passed = passed and peaked_error <= _PEAKED_FP8
     except Exception as problem:
         return Outcome("failed", reason=f"{type(problem).__name__}: {problem}")
-    return Outcome("passed" if passed else "failed", error, lse_error)
+    return Outcome("passed" if passed else "failed", error, lse_error, peaked_error)
+
+
+def _peaked_error(case: Case, backend: str) -> float:
+    result = prepare(case, backend)()
+    expected, _ = exact_result(case.maths, _block(case))
+    return float(((result[0] if case.return_lse else result) - expected).norm() / expected.norm())
 
 
 def _compare(found: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> tuple[float, bool]:
@@ -128,7 +111,7 @@ def prepare(case: Case, backend: str) -> Callable[[], Any]:
     """The call of AITER's entry point, over shuffled pages with NaN in all memory that it must not see."""
     maths, size = case.maths, case.page_size
     used = -(-maths.kv_len // size)
-    order = torch.randperm(used + _SPARE_PAGES, generator=torch.Generator().manual_seed(_SEED))
+    order = torch.randperm(used + _SPARE_PAGES, generator=torch.Generator().manual_seed(SEED))
     pages = order[:used].to(maths.device)
 
     def integers(*values: int) -> torch.Tensor:
@@ -137,9 +120,9 @@ def prepare(case: Case, backend: str) -> Callable[[], Any]:
     keywords: dict[str, Any] = {"kv_last_page_lens": integers((maths.kv_len - 1) % size + 1)}
     if case.table == "vllm":
         keywords |= {"block_table": pages.int()[None], "seqlen_k": integers(maths.kv_len)}
-    q, k, v = _values(maths)
+    q, k, v = dense_values(maths)
     if maths.fp8:
-        (q, q_scale), (k, k_scale), (v, v_scale) = _quantised(maths, _block(case))
+        (q, q_scale), (k, k_scale), (v, v_scale) = quantised(maths, _block(case))
         keywords["q_descale"] = q_scale.reshape(1)
         if case.quant_method == "pertensor":
             keywords |= {"k_descale": k_scale.reshape(1), "v_descale": v_scale.reshape(1)}
@@ -193,65 +176,6 @@ def _cache(case: Case, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, 
     return both[:, 0].view(k.shape).copy_(k), both[:, 1].view(v.shape).copy_(v)
 
 
-def _values(maths: Maths) -> list[torch.Tensor]:
-    """Dense q, K and V in 16 bits."""
-    return _drawn(replace(maths, causal=True, soft_cap=0.0))
-
-
-@functools.lru_cache(32)
-def _drawn(maths: Maths) -> list[torch.Tensor]:
-    """Uniform in [0, 1) for FP8; otherwise normal, and stretched to span +-5, or +-10 for q without sinks."""
-    generator = torch.Generator().manual_seed(_SEED)
-    queries, keys = (
-        (maths.q_len, maths.q_heads, maths.head_dim),
-        (maths.kv_len, maths.kv_heads, maths.head_dim),
-    )
-    drawn = []
-    for shape, reach in ((queries, 5 if maths.sink_size else 10), (keys, 5), (keys, 5)):
-        if maths.fp8:
-            values = torch.rand(shape, generator=generator)
-        else:
-            values = torch.randn(shape, generator=generator)
-            values = ((values - values.min()) / (values.max() - values.min()) * 2 - 1) * reach
-        drawn.append(values.to(maths.device, _DTYPES[maths.dtype]))
-    return drawn
-
-
 def _block(case: Case) -> int:
     """How many keys of a head share a scale, or 0 if the whole tensor does."""
     return case.page_size if case.quant_method == "kv_blockscale" else 0
-
-
-def _quantised(maths: Maths, block: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """q, K and V in FP8, each with a scale that broadcasts to it."""
-    pairs = []
-    for values, run in zip(_values(maths), (0, block, block), strict=True):
-        peaks = values.float().abs()
-        if run:
-            padded = torch.nn.functional.pad(peaks.amax(2, keepdim=True), (0, 0, 0, 0, 0, -len(values) % run))
-            peaks = padded.unflatten(0, (-1, run)).amax(1).repeat_interleave(run, 0)[: len(values)]
-        scale = (peaks if run else peaks.max()) / torch.finfo(_FP8).max
-        pairs.append(((values.float() / scale).to(_FP8), scale))
-    return pairs
-
-
-@functools.lru_cache(128)
-def _expected(maths: Maths, block: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The reference's out and lse on the 16-bit values or, given a `block`, on what FP8 keeps of them."""
-    q, k, v = (
-        _values(maths) if block is None else (x.float() * scale for x, scale in _quantised(maths, block))
-    )
-    result = reference.attention(
-        q,
-        k,
-        v,
-        pagefill.Batch.from_varlen([0, maths.q_len], [0, maths.kv_len]),
-        causal=maths.causal,
-        softcap=maths.soft_cap or None,
-        window=(maths.window, -1),
-        sink_tokens=maths.sink_size,
-        sink_logits=maths.sink_logits,
-        return_lse=True,
-    )
-    out, lse = cast(tuple[torch.Tensor, torch.Tensor], result)
-    return out.float(), lse.float()
