@@ -8,9 +8,9 @@ import pytest
 from hopper_problems import BF16, E4M3, E5M2, FP16, build, problem
 from pagefill import PagefillError
 from pagefill.backends import hopper
-from pagefill.backends.hopper.boxes import choose_boxes
 from pagefill.backends.hopper.launch import ARGUMENTS
 from pagefill.backends.hopper.tiling import choose_tiling
+from pagefill.backends.hopper.tma import choose_tma_loads
 from pagefill.jit import nvrtc
 from pagefill.planner import plan_format
 
@@ -114,8 +114,8 @@ def test_the_pool_size_is_not_part_of_a_build():
         ({"page": 16, "d": 96, "vectorized": True}, 16),
     ],
 )
-def test_boxes_never_straddle_a_run_of_adjacent_keys(fields, keys):
-    boxes = choose_boxes(problem(**fields), choose_tiling(problem(**fields)))
+def test_tma_boxes_never_straddle_a_run_of_adjacent_keys(fields, keys):
+    boxes = choose_tma_loads(problem(**fields), choose_tiling(problem(**fields)))
     assert (boxes and boxes.keys) == keys
 
 

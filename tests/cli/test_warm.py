@@ -48,7 +48,7 @@ def test_the_command_that_the_error_names_makes_the_missing_build(empty_caches, 
 
     def load(*arguments):
         compiler.compile_build(*arguments[:3])
-        return compiler.Binaries(compiler.attend, compiler.merge_parts)
+        return compiler.Binaries(compiler.attend, compiler.merge_splits)
 
     def attend():
         with backend_on_cpu("gfx942"), mock.patch.object(compiler, "load", load):

@@ -108,7 +108,7 @@ def backend_on_cpu(chip="sm_90", multiprocessors=4):
         mock.patch.object(backends, "_unavailable", unavailable),
         mock.patch.object(chips, "of_device", lambda _: (chips.named(chip), multiprocessors)),
         mock.patch.object(
-            compiler, "load", lambda *_: compiler.Binaries(compiler.attend, compiler.merge_parts)
+            compiler, "load", lambda *_: compiler.Binaries(compiler.attend, compiler.merge_splits)
         ),
         mock.patch.multiple(
             interpreter.InterpreterBuilder,

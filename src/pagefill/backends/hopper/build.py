@@ -8,8 +8,8 @@ import torch
 
 from pagefill.backends.base import option_words
 from pagefill.backends.hopper import wgmma
-from pagefill.backends.hopper.boxes import Boxes, choose_boxes
 from pagefill.backends.hopper.tiling import Tiling, choose_tiling
+from pagefill.backends.hopper.tma import TmaLoads, choose_tma_loads
 from pagefill.jit.nvrtc import Program
 from pagefill.spec.cache import VECTOR_BYTES, dtype_name
 from pagefill.spec.problem import Problem
@@ -73,7 +73,7 @@ class Build(NamedTuple):
             tiling.tile_keys,
             tiling.tile_keys // 2,
             tiling.product_width,
-            tiling.product_width + 8 * tiling.folds,
+            tiling.product_width + 8 * tiling.fp8_loop,
         ]
         constants = self._asdict() | tiling._asdict()
         del constants["tiling"]
@@ -85,16 +85,16 @@ class Build(NamedTuple):
         return Program(str(self), headers.pop("attend.cu"), headers, _FLAGS, "sm_90a")
 
 
-def choose_build(problem: Problem, source: Problem) -> tuple[Build, Boxes | None]:
+def choose_build(problem: Problem, source: Problem) -> tuple[Build, TmaLoads | None]:
     """The build that runs `problem`, and its bulk copies. `source` is as for `kernel_for`."""
     # A row's bits depend on the width of the key tiles, which must then depend on neither path nor addresses.
     keys = choose_tiling(source._replace(latent=False)).tile_keys if problem.invariant else None
     tiling = choose_tiling(problem, keys)
-    boxes = choose_boxes(problem, tiling)
+    boxes = choose_tma_loads(problem, tiling)
     return _describe_build(problem, tiling, boxes), boxes
 
 
-def _describe_build(problem: Problem, tiling: Tiling, boxes: Boxes | None) -> Build:
+def _describe_build(problem: Problem, tiling: Tiling, boxes: TmaLoads | None) -> Build:
     cache = problem.cache
     vectorized = cache.layout == "vectorized"
     chunks_are_whole = problem.adjacent_keys % (VECTOR_BYTES // cache.dtype.itemsize) == 0

@@ -26,16 +26,16 @@ class Tiling(NamedTuple):
     stages: int
     """Of K, and of V."""
     q_in_registers: bool
-    folds: bool
-    """Whether the loop is folded.cuh's."""
-    relays: bool
-    """Whether it is relayed.cuh's. If neither, it is overlapped.cuh's."""
+    fp8_loop: bool
+    """Whether the main loop is mainloop_fp8.cuh's."""
+    wide_loop: bool
+    """Whether it is mainloop_wide.cuh's. If neither, it is mainloop_16bit.cuh's."""
     latent: bool
     """Whether V is read from K's tile."""
     product_width: int
     """The columns of P V that one instruction makes."""
-    lazy: bool
-    """Whether unmasked tiles skip the maximum. A tile may then be redone, so its K is held longer."""
+    lazy_max: bool
+    """Whether unmasked tiles skip the row max. A tile may then be redone, so its K is held longer."""
     producer_registers: int
     warpgroups: int
 
@@ -52,39 +52,39 @@ def shares_rows(problem: Problem) -> bool:
 def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     """The widest key tile that fits, or the one given. Layout and page size have no say in its width."""
     cache, q_bytes = problem.cache, problem.q_dtype.itemsize
-    halved = shares_rows(problem)
-    rows = 64 if halved else 128
-    width = round_up(cache.value_size, 128 if halved else 64)
-    own_width = width // 2 if halved else width
-    folds = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.v_scale == "token")
-    relays = halved and not folds
-    latent = relays and problem.latent
+    shared_rows = shares_rows(problem)
+    rows = 64 if shared_rows else 128
+    width = round_up(cache.value_size, 128 if shared_rows else 64)
+    own_width = width // 2 if shared_rows else width
+    fp8_loop = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.v_scale == "token")
+    wide_loop = shared_rows and not fp8_loop
+    latent = wide_loop and problem.latent
     widens = cache.dtype.itemsize < q_bytes
-    plain = not (_notes(problem) or problem.alibi or problem.rule in ("mask", "tree_mask"))
+    plain = not (_metadata_words(problem) or problem.alibi or problem.rule in ("mask", "tree_mask"))
     budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
-    budget -= 16 if folds and not plain else 0
+    budget -= 16 if fp8_loop and not plain else 0
 
     def registers(keys: int) -> int:
-        """For O, the scores and the weights. The folded loop's weights replace its scores."""
-        return own_width // 2 + keys // 2 + (0 if folds else keys * q_bytes // 8)
+        """For O, S and P. In the FP8 loop, P takes the registers of S."""
+        return own_width // 2 + keys // 2 + (0 if fp8_loop else keys * q_bytes // 8)
 
     def max_stages(keys: int) -> int:
-        return _stages(problem, rows, keys, 0 if latent else width, relays)
+        return _stages(problem, rows, keys, 0 if latent else width, wide_loop)
 
     def fits(keys: int) -> bool:
         return keys * q_bytes % 32 == 0 and registers(keys) <= budget and max_stages(keys) >= 2
 
     keys = tile_keys or next(filter(fits, (128, 96, 80, 64, 48, 32, 16)))
-    # Where products are this short beside the softmax, two consumers leave the tensor cores idle.
+    # Where the matrix products are this short beside the softmax, two consumers leave the tensor cores idle.
     three = plain and not widens and cache.head_size * q_bytes <= 128 and registers(keys) <= _THIRD_REGISTERS
-    three = three and not halved and problem.rule == "none"
+    three = three and not shared_rows and problem.rule == "none"
     rows = 192 if three else rows
     stages = min(max_stages(keys), 4)
     with_q = registers(keys) + round_up(cache.head_size * q_bytes, 32) // 8
-    holds_q = with_q + 32 * folds <= budget and not (three or widens or relays)
-    needed = (with_q if holds_q else registers(keys)) + 32 * folds  # a folded product overlaps the weights
+    q_in_registers = with_q + 32 * fp8_loop <= budget and not (three or widens or wide_loop)
+    needed = (with_q if q_in_registers else registers(keys)) + 32 * fp8_loop  # its P V lives beside P
     roomy = not plain if widens else needed <= _ROOMY_REGISTERS
-    if folds:  # the product takes the scores' registers
+    if fp8_loop:  # P V takes the registers of S
         product_width = 128 if own_width % 128 == 0 and keys == 128 else 64
     else:  # with four warpgroups, ptxas refuses an instruction of over 128 registers
         product_width = math.gcd(own_width, 128) if widens else own_width
@@ -93,37 +93,37 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         tile_keys=keys,
         value_width=width,
         stages=stages,
-        q_in_registers=holds_q,
-        folds=folds,
-        relays=relays,
+        q_in_registers=q_in_registers,
+        fp8_loop=fp8_loop,
+        wide_loop=wide_loop,
         latent=latent,
         product_width=product_width,
-        # ALiBi always outgrows its peak.
-        lazy=not (folds or relays or _notes(problem) or problem.alibi) and stages > 2,
+        # ALiBi always moves the row max.
+        lazy_max=not (fp8_loop or wide_loop or _metadata_words(problem) or problem.alibi) and stages > 2,
         producer_registers=32 if three else 56 if roomy else 40,
         warpgroups=3 + (three or widens),
     )
 
 
-def _notes(problem: Problem) -> int:
-    """How many numbers consumers are told of each key; see shared.cuh."""
+def _metadata_words(problem: Problem) -> int:
+    """The words of smem.cuh's KeyMetadata for each key: scales and a position."""
     positions = problem.alibi and problem.rule == "tree_mask"
     return (problem.k_scale == "token") + (problem.v_scale == "token") + positions
 
 
-def _stages(problem: Problem, rows: int, keys: int, width: int, relays: bool) -> int:
-    """How many stages of K and V fit beside the rest of shared.cuh."""
+def _stages(problem: Problem, rows: int, keys: int, width: int, wide_loop: bool) -> int:
+    """How many stages of K and V fit beside the rest of smem.cuh."""
     head_size = problem.cache.head_size
     q_bytes, kv_bytes = problem.q_dtype.itemsize, problem.cache.dtype.itemsize
 
     def tile(count: int, row_bytes: int) -> int:
         return count * round_up(row_bytes, 128)
 
-    doubled = _notes(problem) * keys * 4
-    doubled += tile(keys, head_size) if kv_bytes < q_bytes else 0
-    doubled += tile(keys, width) if kv_bytes == 1 and not problem.v_transposed else 0
-    free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * doubled
-    free -= relays * 128 * (keys + 8)
+    double_buffered = _metadata_words(problem) * keys * 4
+    double_buffered += tile(keys, head_size) if kv_bytes < q_bytes else 0
+    double_buffered += tile(keys, width) if kv_bytes == 1 and not problem.v_transposed else 0
+    free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * double_buffered
+    free -= wide_loop * 128 * (keys + 8)
     values = tile(keys, width * q_bytes)
     if q_bytes == 1:  # by channel, with ones after each consumer's
         values = round_up(keys * (width + (16 if rows == 64 else 8)), 1024)

@@ -12,29 +12,34 @@ _OPERANDS = {
 
 
 def header(dtype: torch.dtype, widths: Iterable[int]) -> str:
-    """`multiply<TRANSPOSED>(d, a, b, adds)` for each width: D = A B, or D += A B if `adds`.
+    """`wgmma<TRANSPOSED>(d, a, b, accumulate)` for each width: D = A B, or D += A B if `accumulate`.
 
     D is 64 rows by the width. A is four registers or a descriptor, and B a descriptor.
     """
-    functions = [_multiply(dtype, width, held) for width in sorted(set(widths)) for held in (True, False)]
+    functions = [
+        _function(dtype, width, a_in_registers)
+        for width in sorted(set(widths))
+        for a_in_registers in (True, False)
+    ]
     return "\n".join(['#pragma once\n#include "basics.cuh"', *functions])
 
 
-def _multiply(dtype: torch.dtype, width: int, held: bool) -> str:
+def _function(dtype: torch.dtype, width: int, a_in_registers: bool) -> str:
     count = width // 2
-    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if held else ['"l"(a)']
-    a = _registers(count, 4) if held else f"%{count}"
+    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
+    a = _registers(count, 4) if a_in_registers else f"%{count}"
+    a_type = "const u32*" if a_in_registers else "u64"
     b = count + len(a_inputs)
-    transposes = "" if dtype.itemsize == 1 else f", %{b + 2}" if held else f", 0, %{b + 2}"
+    transposes = "" if dtype.itemsize == 1 else f", %{b + 2}" if a_in_registers else f", 0, %{b + 2}"
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}{_OPERANDS[dtype]}"
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     return f"""
 template <bool TRANSPOSED>
-DEVICE void multiply(float (&d)[{count}], {"const u32*" if held else "u64"} a, u64 b, bool adds) {{
+DEVICE void wgmma(float (&d)[{count}], {a_type} a, u64 b, bool accumulate) {{
   asm volatile("{{.reg .pred p; setp.ne.u32 p, %{b + 1}, 0;"
                "{instruction} {_registers(0, count)}, {a}, %{b}, p, 1, 1{transposes};}}"
                : {outputs}
-               : {", ".join(a_inputs)}, "l"(b), "r"(u32(adds)), "n"(int(TRANSPOSED)));
+               : {", ".join(a_inputs)}, "l"(b), "r"(u32(accumulate)), "n"(int(TRANSPOSED)));
 }}"""
 
 

@@ -12,7 +12,7 @@ from pagefill.backends.triton.build import Build
 from pagefill.backends.triton.chips import Chip
 from pagefill.backends.triton.device.args import SIGNATURE, MergeBuild
 from pagefill.backends.triton.device.attend import attend
-from pagefill.backends.triton.device.merge import merge_parts
+from pagefill.backends.triton.device.merge import merge_splits
 from pagefill.backends.triton.tiling import Tiling
 from pagefill.errors import MissingBuild, PagefillError
 
@@ -38,7 +38,7 @@ def compile_build(build: Build, tiling: Tiling, chip: Chip) -> Binaries:
             merge = (
                 None
                 if build.invariant
-                else _compile(merge_parts, MergeBuild.of(build), chip, {"num_warps": 1})
+                else _compile(merge_splits, MergeBuild.of(build), chip, {"num_warps": 1})
             )
             return Binaries(binary, merge)
     raise PagefillError(

@@ -1,20 +1,27 @@
-// Attention over a paged KV cache, for sm_90a. One persistent block runs on each SM: a producer warpgroup
-// takes items from the plan's queue and loads their tiles, and consumer warpgroups attend to them.
-#include "folded.cuh"
+// Attention over a paged KV cache, for sm_90a: a persistent, warp-specialised kernel with one block on each SM.
+// A producer warpgroup takes work items from the plan's queue and loads their tiles, and consumer warpgroups run
+// a main loop over them. docs/hopper.md draws the pipeline.
+#include "mainloop_16bit.cuh"
+#include "mainloop_fp8.cuh"
+#include "mainloop_wide.cuh"
 #include "merge.cuh"
-#include "overlapped.cuh"
 #include "producer.cuh"
-#include "relayed.cuh"
+
+using Mainloop = Choose<FP8_LOOP, MainloopFp8, Choose<WIDE_LOOP, MainloopWide, Mainloop16Bit>>;
 
 // Returns the number of items that the block has done.
-DEVICE int consume(const Args& a, Seat seat) {
-  Choose<FOLDS, Folded, Choose<RELAYS, Relayed, Overlapped>> consumer(a, seat);
-  Walk walk = consumer.receive();
-  while (!walk.done()) {
-    if (consumer.has_rows()) consumer.attend(walk);
-    else consumer.sit_out(walk), walk = consumer.receive();
+DEVICE int consume(const Args& a, ConsumerId id) {
+  Mainloop mainloop(a, id);
+  TileIterator iter = mainloop.next_item();
+  while (!iter.done()) {
+    if (mainloop.has_rows()) {
+      mainloop.run(iter);
+    } else {
+      mainloop.skip_item(iter);
+      iter = mainloop.next_item();
+    }
   }
-  return consumer.n;
+  return mainloop.item_index;
 }
 
 // The last block to leave makes the counters ready for the next launch.
@@ -23,20 +30,25 @@ DEVICE void leave(Counters& counters) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Args a) {
-  if (BOX && threadIdx.x == 32) prefetch_map(a.k_map), prefetch_map(a.v_map);
+  if (BOX && threadIdx.x == 32) {
+    prefetch_tensor_map(a.k_map);
+    prefetch_tensor_map(a.v_map);
+  }
   init_shared();
-  await_last_kernel(), admit_next_kernel();
-  const int role = uniform(threadIdx.x / 128);
-  if (role == 0) {
+  wait_for_previous_kernel();
+  allow_next_kernel();
+
+  const int warpgroup = uniform(threadIdx.x / 128);
+  if (warpgroup == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
     produce(a);
-  } else if (WIDENS && role == WARPGROUPS - 1) {
+  } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
     shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
     widen_tiles();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    const int items = consume(a, Seat{role - 1});
-    if constexpr (!INVARIANT) merge_parts(a, items);
+    const int items = consume(a, ConsumerId{warpgroup - 1});
+    if constexpr (!INVARIANT) merge_splits(a, items);
     if (threadIdx.x == 128) leave(*a.counters);
   }
 }

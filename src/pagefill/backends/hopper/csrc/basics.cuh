@@ -1,4 +1,4 @@
-// Types and small verbs. Nothing here or elsewhere needs a header from the CUDA toolkit.
+// Types and small helpers. Nothing here or elsewhere needs a header from the CUDA toolkit.
 #pragma once
 
 using u8 = unsigned char;

@@ -4,13 +4,13 @@
 #include "build.cuh"
 
 constexpr int Q_BYTES = bytes_of(Q_TYPE), KV_BYTES = bytes_of(KV_TYPE);
-constexpr bool FP8_PRODUCTS = Q_BYTES == 1;
-constexpr bool WIDENS = Q_BYTES > KV_BYTES;
+constexpr bool FP8_MMA = Q_BYTES == 1;
+constexpr bool WIDENS = Q_BYTES > KV_BYTES;  // an FP8 cache is converted to the 16 bits of q
 
-// A chunk is 16 bytes, and a tensor core instruction is two chunks deep.
+// A chunk is 16 bytes. One wgmma reduces over two chunks, so Q K^T and P V each take this many steps.
 constexpr int KEYS_PER_CHUNK = 16 / KV_BYTES;
-constexpr int SCORE_DEPTH = ceil_div(HEAD_SIZE * Q_BYTES, 32);
-constexpr int VALUE_DEPTH = TILE_KEYS * Q_BYTES / 32;
+constexpr int QK_STEPS = ceil_div(HEAD_SIZE * Q_BYTES, 32);
+constexpr int PV_STEPS = TILE_KEYS * Q_BYTES / 32;
 
 // One warpgroup loads and the others attend. Each of those takes 64 rows, unless O is too wide for one's registers:
 // then two take the same rows, and half of the columns each.
@@ -24,18 +24,18 @@ constexpr int WIDENER_REGISTERS = WIDENS ? 96 - PRODUCER_REGISTERS : 0;
 constexpr int ALL_REGISTERS = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS;  // of one thread from each warpgroup
 constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - PRODUCER_REGISTERS - WIDENER_REGISTERS) / CONSUMERS;
 
-constexpr bool VALUES_TRAIL = !FOLDS && !RELAYS;  // a V is used with the next K, as in overlapped.cuh
+constexpr bool V_LAGS_K = !FP8_LOOP && !WIDE_LOOP;  // a V tile is used with the next K tile; see mainloop_16bit.cuh
 
-// An item's first tile needs a maximum, and its last needs that and a mask. Starting with the last makes them one.
-// A model's first key often scores far above the rest, though, and would outgrow fp16 weights' peak every time.
-constexpr bool LAST_FIRST = LAZY && Q_IN_REGISTERS && Q_TYPE == BFLOAT16 && !INVARIANT;
+// An item's first tile needs a row max, and its last needs a row max and a mask. Starting with the last makes those
+// one tile. Not for fp16: a model's first key often scores far above the rest, and would overflow P every time.
+constexpr bool LAST_TILE_FIRST = LAZY_MAX && Q_IN_REGISTERS && Q_TYPE == BFLOAT16 && !INVARIANT;
 
-constexpr bool KEYED_K = K_SCALE == TOKEN, KEYED_V = V_SCALE == TOKEN;
-constexpr bool KEYED_POSITIONS = ALIBI && RULE == TREE_MASK;
-constexpr bool HAS_NOTES = KEYED_K || KEYED_V || KEYED_POSITIONS;
+constexpr bool K_SCALE_PER_KEY = K_SCALE == TOKEN, V_SCALE_PER_KEY = V_SCALE == TOKEN;
+constexpr bool POSITION_PER_KEY = ALIBI && RULE == TREE_MASK;
+constexpr bool HAS_METADATA = K_SCALE_PER_KEY || V_SCALE_PER_KEY || POSITION_PER_KEY;
 
-// For FP8 products, each consumer's channels of V are followed by this many of ones, which give the sum of the
-// weights. Weights that carry V's scales cannot give it.
-constexpr int ONES = FP8_PRODUCTS && !KEYED_V ? 8 : 0;
+// With FP8 wgmma, each consumer's columns of V are followed by this many columns of ones, so that P V also gives
+// the row sum. A P that carries V's scales cannot give it.
+constexpr int ONES = FP8_MMA && !V_SCALE_PER_KEY ? 8 : 0;
 
 enum NamedBarrier { TURN = 1, VOTE = TURN + CONSUMERS, ALL_PRODUCERS = VOTE + CONSUMERS, ALL_CONSUMERS };

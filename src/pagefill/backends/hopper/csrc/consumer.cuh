@@ -1,89 +1,101 @@
-// What a consumer warpgroup holds, and the moves that its loops are made of.
+// What a consumer warpgroup holds, and the steps that the three main loops share.
 #pragma once
-#include "output.cuh"
-#include "products.cuh"
+#include "epilogue.cuh"
+#include "gemm.cuh"
 #include "scores.cuh"
+#include "tile_iterator.cuh"
 
 struct Consumer {
   const Args& a;
-  const Seat seat;
+  const ConsumerId id;
   Queries queries;
   KeyRing keys;
   ValueRing values;
-  NoteRing notes;
+  MetadataRing metadata;
   Scores scores;
   Softmax softmax;
   OutputFragment o = {};
-  u32 n = ~0u;  // the block's items before this one
+  u32 item_index = ~0u;  // among the block's items
 
-  DEVICE Consumer(const Args& args, Seat own) : a(args), seat(own) {
-    if (!RELAYS && seat.index == CONSUMERS - 1) pass_turn(true);
+  DEVICE Consumer(const Args& args, ConsumerId own) : a(args), id(own) {
+    if (!WIDE_LOOP && id.index == CONSUMERS - 1) pass_turn(true);
   }
 
-  DEVICE const Item& item() const { return item_slot(n); }
+  DEVICE const Item& item() const { return item_slot(item_index); }
 
   // Waits for the next item and its queries.
-  DEVICE Walk receive() {
-    queries.receive(seat);
-    n++;
-    return Walk(item());
+  DEVICE TileIterator next_item() {
+    queries.receive(id);
+    item_index++;
+    return TileIterator(item());
   }
-  DEVICE bool has_rows() const { return SHARES_ROWS || uniform(item().real_rows()) > int(seat.first_row()); }
-  DEVICE void open() {
-    scores.open(a, item(), seat), softmax = {};
-    // Rows past the request's end get weights of 0, which cost the tensor cores least power.
+  DEVICE bool has_rows() const { return SHARES_ROWS || uniform(item().real_rows()) > int(id.first_row()); }
+  DEVICE void begin_item() {
+    scores.begin_item(a, item(), id);
+    softmax = {};
+    // Rows past the request's end get P = 0, which costs the tensor cores least power.
     UNROLL for (int r = 0; r < 2; r++)
-      if (!FOLDS && int(seat.row(r)) >= item().real_rows()) softmax.peak[r] = -NO_PEAK;
+      if (!FP8_LOOP && int(id.row(r)) >= item().real_rows()) softmax.row_max[r] = -NO_MAX;
   }
 
-  // Consumers with rows of their own take turns, so that one multiplies while another exponentiates. Once out of step
-  // they stay so, and the lazy loop, which cannot spare the time, takes a turn only for the tile that opens an item.
-  static DEVICE bool has_turn(bool opens) { return opens || !LAZY; }
-  DEVICE void take_turn(bool opens) const {
-    if (has_turn(opens)) meet(TURN + seat.index, 256);
+  // Ping-pong: consumers with rows of their own take turns, so that one multiplies while another exponentiates. Once
+  // out of step they stay so. With LAZY_MAX there is no time to spare, and only an item's first tile takes a turn.
+  static DEVICE bool has_turn(bool first_tile) { return first_tile || !LAZY_MAX; }
+  DEVICE void take_turn(bool first_tile) const {
+    if (has_turn(first_tile)) barrier_sync(TURN + id.index, 256);
   }
-  DEVICE void pass_turn(bool opens) const {
-    if (has_turn(opens)) signal(TURN + (seat.index + 1) % CONSUMERS, 256);
+  DEVICE void pass_turn(bool first_tile) const {
+    if (has_turn(first_tile)) barrier_arrive(TURN + (id.index + 1) % CONSUMERS, 256);
   }
 
-  // Tiles that are not whole, or that no box fits, come by `copy_async`.
+  // Before wgmma reads a tile that came by cp.async: one with unseen keys, or any if the build has no TMA loads.
   template <bool CONVERTED>
-  static DEVICE void order_copies(bool whole) {
-    if (!CONVERTED && (BOX == 0 || !whole)) fence_for_tensor_cores();
+  static DEVICE void fence_cp_async(bool all_seen) {
+    if (!CONVERTED && (BOX == 0 || !all_seen)) fence_async_proxy();
   }
 
+  // S = mask(options(S))
   template <int N>
-  DEVICE void score(float (&s)[N], const Walk& walk, bool unmasked) const {
-    if constexpr (HAS_NOTES) notes.await_full();
-    scores.shape(a, s, walk.first_key(), notes.tile());
-    if (!unmasked) mask(a, s, item(), seat, walk.first_key());
+  DEVICE void modify_scores(float (&s)[N], const TileIterator& iter, bool unmasked) const {
+    if constexpr (HAS_METADATA) metadata.wait_full();
+    scores.apply(a, s, iter.first_key(), metadata.tile());
+    if (!unmasked) apply_mask(a, s, item(), id, iter.first_key());
   }
 
-  // Rounds the weights into `p`, with any scales of V, and returns this thread's sums.
+  // Rounds P from fp32 into `p`, with any scales of V. Returns this thread's share of the tile's row sum.
   template <int N>
-  DEVICE PerRow round_weights(WeightFragment& p, float (&weights)[N]) const {
-    const PerRow added = own_sum(weights);
-    if constexpr (KEYED_V) scale_columns(weights, notes.tile() + Notes::V_SCALES);
-    narrow(p, weights);
-    return added;
+  DEVICE PerRow round_p(PFragment& p, float (&p_fp32)[N]) const {
+    const PerRow tile_sum = thread_sum(p_fp32);
+    if constexpr (V_SCALE_PER_KEY) scale_columns(p_fp32, metadata.tile() + KeyMetadata::V_SCALES);
+    pack_p(p, p_fp32);
+    return tile_sum;
   }
 
-  DEVICE void release_keys(bool last) {
+  DEVICE void release_keys(bool last_tile) {
     if constexpr (LATENT) keys.advance();  // it is released as V
     else keys.release();
-    if (!Q_IN_REGISTERS && last) queries.release();
+    if (!Q_IN_REGISTERS && last_tile) queries.release();
   }
-  DEVICE void release_notes() {
-    if constexpr (HAS_NOTES) __syncwarp(), notes.release();
+  DEVICE void release_metadata() {
+    if constexpr (HAS_METADATA) {
+      __syncwarp();
+      metadata.release();
+    }
   }
 
   // For an item that is too short to reach this warpgroup's rows: no arithmetic, but the rings and turns move on.
-  DEVICE void sit_out(Walk& walk) {
-    ROLLED for (; !walk.done(); walk.step++) {
-      take_turn(walk.at_first()), pass_turn(walk.at_first());
-      keys.await_full(), release_keys(walk.at_last());
-      if constexpr (HAS_NOTES) notes.await_full(), notes.release();
-      values.await_full(), values.release();
+  DEVICE void skip_item(TileIterator& iter) {
+    ROLLED for (; !iter.done(); iter.step++) {
+      take_turn(iter.at_first());
+      pass_turn(iter.at_first());
+      keys.wait_full();
+      release_keys(iter.at_last());
+      if constexpr (HAS_METADATA) {
+        metadata.wait_full();
+        metadata.release();
+      }
+      values.wait_full();
+      values.release();
     }
   }
 };

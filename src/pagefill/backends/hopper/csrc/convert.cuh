@@ -3,9 +3,9 @@
 #include "ptx.cuh"
 #include "tiles.cuh"
 
-// How many of a thread's `loads` to have in flight at once, up to `most`. Each takes four registers, and about
+// How many of a thread's `loads` to have in flight at once, up to `limit`. Each takes four registers, and about
 // 200 cycles while the tensor cores are reading too.
-constexpr int batch_of(int loads, int most) { return gcd(loads, most); }
+constexpr int batch_of(int loads, int limit) { return gcd(loads, limit); }
 
 // Each chunk of a tile becomes the COUNT adjacent chunks `convert(its bytes, 0 to COUNT - 1)` of another. Eight
 // adjacent lanes take eight adjacent rows, which is free of bank conflicts in every form.
@@ -40,8 +40,8 @@ DEVICE void widen(u32 from, u32 to) {
   });
 }
 
-// FP8 products want a thread's four weights to be for adjacent keys, but scores come to it as keys 2q, 2q + 1,
-// 2q + 8 and 2q + 9 of each 16. Both functions below put V's keys in that order, so no weight changes lanes.
+// FP8 wgmma wants a thread's four elements of P to be for adjacent keys, but S gives it keys 2q, 2q + 1,
+// 2q + 8 and 2q + 9 of each 16. Both functions below put V's keys in that order, so P never changes lanes.
 
 template <class From, class To>
 DEVICE void reorder_keys(u32 from, u32 to) {
@@ -51,15 +51,17 @@ DEVICE void reorder_keys(u32 from, u32 to) {
   });
 }
 
-// Transposes 32 keys by 16 channels at a time, as pairs of channels, then parts each pair. Half of the lanes
-// part theirs the other way round, so that each stored matrix covers all banks.
+// Transposes 32 keys by 16 channels at a time, as pairs of channels, then splits each pair. Half of the lanes
+// split theirs the other way round, so that each stored matrix covers all banks.
 template <class From, class To>
 DEVICE void transpose_keys(u32 from, u32 to) {
   constexpr int PASSES = From::ROWS / 32, BATCH = batch_of(PASSES, 4);
-  const u32 me = fresh_thread() % 32, first = me < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  const u32 me = fresh_thread() % 32;
+  const u32 first = me < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;  // even or odd bytes
   const u32 channel = me % 8 * 2 + ((me / 8 ^ me / 4) & 1);
   ROLLED for (u32 chunk = uniform(warp()); chunk < From::CHUNKS; chunk += 4) {
-    const u32 source = from + From::at(me, chunk), target = to + To::at(row_of_channel(chunk * 16) + channel, me / 16);
+    const u32 source = from + From::at(me, chunk);
+    const u32 target = to + To::at(row_of_channel(chunk * 16) + channel, me / 16);
     UNROLL for (int pass = 0; pass < PASSES; pass += BATCH) {
       uint4 m[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) m[i] = load_matrices_transposed(source + From::at(32 * (pass + i), 0));

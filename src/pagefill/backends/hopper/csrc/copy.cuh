@@ -1,5 +1,5 @@
-// Fills tiles from global memory. Each producer thread knows where one row lies, and a warp copies its share of
-// the rows together. A row at UNSEEN becomes zeros: such memory may hold NaN, and even a weight of 0 would spread it.
+// Fills tiles from global memory, by cp.async or by TMA. Each producer thread knows where one row lies, and a warp
+// copies its rows together. A row at UNSEEN becomes zeros: such memory may hold NaN, and even P = 0 would spread it.
 #pragma once
 #include "args.cuh"
 #include "tiles.cuh"
@@ -8,26 +8,28 @@ constexpr i64 UNSEEN = -16;
 
 // Which of ROWS rows a thread looks after. A warp's share is whole groups of GRAIN rows.
 template <int ROWS, int GRAIN>
-struct Share {
+struct WarpRows {
   static constexpr int SIZE = round_up(ceil_div(ROWS, 4), GRAIN);
   static_assert(SIZE <= 32);
 
   static DEVICE u32 first() { return warp() * SIZE; }
   static DEVICE u32 mine() { return first() + lane(); }
-  static DEVICE bool i_have_one() { return lane() < SIZE && (4 * SIZE == ROWS || mine() < ROWS); }
+  static DEVICE bool has_mine() { return lane() < SIZE && (4 * SIZE == ROWS || mine() < ROWS); }
   static DEVICE bool warp_has(int i) { return i < SIZE && (4 * SIZE == ROWS || uniform(first()) + i < ROWS); }
 };
-using KeyShare =
-    Share<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED || V_TRANSPOSED ? KEYS_PER_CHUNK : 8>;
+using WarpKeys =
+    WarpRows<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED || V_TRANSPOSED ? KEYS_PER_CHUNK : 8>;
 
 // Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row.
 template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16>
 DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   constexpr int PIECE = ALIGNMENT >= 16 && ROW_BYTES % 16 == 0 ? 16 : 8, LANES = 128 / PIECE;
   constexpr int AT_ONCE = 32 / LANES;  // rows
-  const u32 me = fresh_thread(), byte = me % LANES * PIECE, my_row = me % 32 / LANES;
+  const u32 me = fresh_thread();
+  const u32 byte = me % LANES * PIECE;
+  const u32 my_row = me % 32 / LANES;
   data += byte / 16 * CHUNK_STRIDE + byte % 16;
-  u32 to[8 / AT_ONCE];  // places repeat every 8 rows
+  u32 to[8 / AT_ONCE];  // addresses repeat every 8 rows
   UNROLL for (int i = 0; i < 8; i += AT_ONCE)
     to[i / AT_ONCE] = tile + Tile::at(me / 32 * Rows::SIZE + i + my_row, byte / 16) + byte % 16;
 #pragma unroll(PRODUCER_REGISTERS > 32 && PIECE == 16 ? 2 : 1)
@@ -37,8 +39,8 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
       const char* from = data + offset;
       UNROLL for (int slab = 0; slab * 128 < ROW_BYTES; slab++)
         if (slab * 128 + byte < ROW_BYTES)
-          copy_async<PIECE>(to[i / AT_ONCE] + octet * Tile::OCTET + slab * 1024,
-                            from + slab * 8ll * CHUNK_STRIDE, offset >= 0);
+          cp_async<PIECE>(to[i / AT_ONCE] + octet * Tile::OCTET + slab * 1024,
+                          from + slab * 8ll * CHUNK_STRIDE, offset >= 0);
     }
   }
 }
@@ -48,15 +50,15 @@ template <class Tile>
 DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   using Element = Choose<KV_BYTES == 1, u8, u16>;
   const u32 seen_keys = __ballot_sync(ALL_LANES, my_offset >= 0);
-  ROLLED for (int i = 0; KeyShare::warp_has(i); i += KEYS_PER_CHUNK) {
-    const u32 to = tile + Tile::at(0, (KeyShare::first() + i) / KEYS_PER_CHUNK);
+  ROLLED for (int i = 0; WarpKeys::warp_has(i); i += KEYS_PER_CHUNK) {
+    const u32 to = tile + Tile::at(0, (WarpKeys::first() + i) / KEYS_PER_CHUNK);
     const u32 seen = uniform(seen_keys) >> i & (1 << KEYS_PER_CHUNK) - 1;
     // A copy can leave out a chunk's last bytes, but no others.
     if (V_TRANSPOSED ? seen == 0 || seen == 0xffff : ADJACENT_KEYS && (seen & seen + 1) == 0) {
       const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
       UNROLL for (int first = 0; first < VALUE_SIZE; first += 32)
         if (const u32 channel = first + lane(); channel < VALUE_SIZE)
-          copy_start_async(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
+          cp_async_prefix(to + channel * 16, from + channel * 16, __popc(seen) * KV_BYTES);
     } else {
       const u32 key = lane() % KEYS_PER_CHUNK;
       const i64 offset = __shfl_sync(ALL_LANES, my_offset, i + key);
@@ -70,24 +72,24 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
   }
 }
 
-// A tile whose keys are all seen, BOX keys a bulk copy. The warp that has a box's first key starts it.
+// A tile whose keys are all seen, BOX keys to a TMA load. The warp that has a box's first key starts it.
 template <class Tile>
-DEVICE void copy_boxes(u32 tile, const TensorMap& map, int my_coordinate, u32 barrier) {
+DEVICE void tma_load_tile(u32 tile, const TensorMap& map, int my_coordinate, u32 barrier) {
   constexpr int KEYS = BOX ? BOX : 1;
-  const u32 first = uniform(KeyShare::first());
-  UNROLL for (int i = 0; i < KeyShare::SIZE; i += gcd(KEYS, KeyShare::SIZE)) {
+  const u32 first = uniform(WarpKeys::first());
+  UNROLL for (int i = 0; i < WarpKeys::SIZE; i += gcd(KEYS, WarpKeys::SIZE)) {
     const int coordinate = __shfl_sync(ALL_LANES, my_coordinate, i);
-    if (KeyShare::warp_has(i) && (KeyShare::SIZE % KEYS == 0 || (first + i) % KEYS == 0))
-      copy_box(tile + (first + i) * (Tile::BYTES / TILE_KEYS), map, coordinate, barrier);
+    if (WarpKeys::warp_has(i) && (WarpKeys::SIZE % KEYS == 0 || (first + i) % KEYS == 0))
+      tma_load_box(tile + (first + i) * (Tile::BYTES / TILE_KEYS), map, coordinate, barrier);
   }
 }
 
 // The same for a transposed V, each of whose chunks of keys is one run of bytes.
 template <class Tile>
-DEVICE void copy_groups(u32 tile, const char* data, i64 my_offset, u32 barrier) {
-  const u32 first = uniform(KeyShare::first());
-  UNROLL for (int i = 0; i < KeyShare::SIZE; i += 16) {
+DEVICE void tma_load_transposed_v(u32 tile, const char* data, i64 my_offset, u32 barrier) {
+  const u32 first = uniform(WarpKeys::first());
+  UNROLL for (int i = 0; i < WarpKeys::SIZE; i += 16) {
     const char* from = data + __shfl_sync(ALL_LANES, my_offset, i);
-    if (KeyShare::warp_has(i)) copy_run(tile + Tile::at(0, (first + i) / 16), from, 16 * VALUE_SIZE, barrier);
+    if (WarpKeys::warp_has(i)) tma_load_bytes(tile + Tile::at(0, (first + i) / 16), from, 16 * VALUE_SIZE, barrier);
   }
 }

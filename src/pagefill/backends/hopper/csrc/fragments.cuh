@@ -7,7 +7,7 @@
 #include "ptx.cuh"
 
 using ScoreFragment = float[TILE_KEYS / 2];
-using WeightFragment = u32[4 * VALUE_DEPTH];
+using PFragment = u32[4 * PV_STEPS];
 using OutputFragment = float[OWN_WIDTH / 2];
 
 // A number for each of a thread's two rows.
@@ -22,8 +22,8 @@ constexpr int row_of(int i) { return i / 2 % 2; }
 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 DEVICE u32 my_column() { return lane() % 4 * 2; }
 
-// Which of the consumers a warpgroup is, and so which part of the tile it has.
-struct Seat {
+// Which of the consumers a warpgroup is, and so which rows and columns of O it has.
+struct ConsumerId {
   int index;
 
   DEVICE u32 first_row() const { return SHARES_ROWS ? 0 : index * 64; }
@@ -36,24 +36,26 @@ DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
+// Each row's maximum over the tile, in every lane of its quad.
 template <bool ABSOLUTE = false, int N>
-DEVICE PerRow row_max(const float (&s)[N]) {
+DEVICE PerRow reduce_max(const float (&s)[N]) {
   float chains[4];  // two a row, to halve the latency
   UNROLL for (int i = 0; i < N; i++) {
     const float x = ABSOLUTE ? fabsf(s[i]) : s[i];
     chains[i % 4] = i < 4 ? x : fmaxf(chains[i % 4], x);
   }
-  PerRow top;
+  PerRow result;
   UNROLL for (int r = 0; r < 2; r++) {
-    top[r] = fmaxf(chains[2 * r], chains[2 * r + 1]);
-    UNROLL for (int other = 1; other < 4; other *= 2) top[r] = fmaxf(top[r], __shfl_xor_sync(ALL_LANES, top[r], other));
+    result[r] = fmaxf(chains[2 * r], chains[2 * r + 1]);
+    UNROLL for (int other = 1; other < 4; other *= 2)
+      result[r] = fmaxf(result[r], __shfl_xor_sync(ALL_LANES, result[r], other));
   }
-  return top;
+  return result;
 }
 
 // This thread's share of each row's sum, over its first COUNT elements.
 template <int COUNT = TILE_KEYS / 2, int N>
-DEVICE PerRow own_sum(const float (&s)[N]) {
+DEVICE PerRow thread_sum(const float (&s)[N]) {
   PerRow sum;
   UNROLL for (int i = 0; i < min_of(COUNT, N); i++) sum[row_of(i)] = column_of(i) == 0 ? s[i] : sum[row_of(i)] + s[i];
   return sum;
@@ -69,19 +71,22 @@ template <int N>
 DEVICE void scale_columns(float (&s)[N], u32 factors) {
   UNROLL for (int i = 0; i < N; i += 4) {
     const float2 factor = in_shared<float2>(factors + (column_of(i) + my_column()) * 4);
-    s[i] *= factor.x, s[i + 1] *= factor.y, s[i + 2] *= factor.x, s[i + 3] *= factor.y;
+    s[i] *= factor.x;
+    s[i + 1] *= factor.y;
+    s[i + 2] *= factor.x;
+    s[i + 3] *= factor.y;
   }
 }
 
-// Which score gives byte j of register i of FP8 weights. convert.cuh puts V's keys in the same order.
+// Which score gives byte j of register i of an FP8 P. convert.cuh puts V's keys in the same order.
 constexpr int fp8_source(int i, int j) { return i / 2 * 8 + i % 2 * 2 + j / 2 * 4 + j % 2; }
 
-// Rounds weights to the left operand of the product with V. Keys past those of `s` get 0.
+// Rounds P to the A operand of P V. Keys past those of `s` get 0.
 template <int N>
-DEVICE void narrow(WeightFragment& p, const float (&s)[N]) {
-  const u32 zero = N < TILE_KEYS / 2 ? fresh(0) : 0;  // ptxas would write a plain one while a product reads `p`
-  UNROLL for (int i = 0; i < 4 * VALUE_DEPTH; i++) {
-    if constexpr (FP8_PRODUCTS) {
+DEVICE void pack_p(PFragment& p, const float (&s)[N]) {
+  const u32 zero = N < TILE_KEYS / 2 ? fresh(0) : 0;  // ptxas would write a plain one while a wgmma reads `p`
+  UNROLL for (int i = 0; i < 4 * PV_STEPS; i++) {
+    if constexpr (FP8_MMA) {
       p[i] = pack_e4m3(s[fp8_source(i, 0)], s[fp8_source(i, 1)], s[fp8_source(i, 2)], s[fp8_source(i, 3)]);
     } else {
       p[i] = 2 * i < N ? pack<Q_TYPE>(s[2 * i], s[2 * i + 1]) : zero;

@@ -1,124 +1,145 @@
 // The producer warpgroup: takes items from the queue and loads what the consumers will need for them.
 #pragma once
-#include "feed.cuh"
+#include "kv_loader.cuh"
 
-// Every item is drawn from the queue, the first too. So all work is held by blocks that are running, and a
-// block can wait for the others' results even if the whole grid is not resident.
-DEVICE int draw_ticket(const Args& a, bool side) { return count_if(threadIdx.x == 0, &a.counters->tickets[side]); }
+// A dynamic scheduler: a ticket is the next value of a queue's atomic counter. Every item is drawn so, the first
+// too. So all work is held by blocks that are running, and a block can wait for the others' results even if the
+// whole grid is not resident.
+DEVICE int draw_ticket(const Args& a, bool decode_queue) {
+  return atomic_increment_if(threadIdx.x == 0, &a.counters->tickets[decode_queue]);
+}
 DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan->decode_workers); }
 DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes(a)); }
 
 // The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
-DEVICE int redeem(const Args& a, int ticket) {
+DEVICE int item_of_ticket(const Args& a, int ticket) {
   const int decode_items = uniform(__ldg(&a.plan->decode_records)) * a.kv_heads;
   const int main_items = uniform(a.items()) - decode_items;
-  bool side = uniform(starts_on_decodes(a));
+  bool decode_queue = uniform(starts_on_decodes(a));
   ticket = uniform(ticket);
-  if (decode_items > 0 && ticket >= (side ? decode_items : main_items)) {
-    side = !side;
-    ticket = uniform(draw_ticket(a, side));
+  if (decode_items > 0 && ticket >= (decode_queue ? decode_items : main_items)) {
+    decode_queue = !decode_queue;
+    ticket = uniform(draw_ticket(a, decode_queue));
   }
-  return ticket >= (side ? decode_items : main_items) ? -1 : side ? main_items + ticket : ticket;
+  return ticket >= (decode_queue ? decode_items : main_items) ? -1 : decode_queue ? main_items + ticket : ticket;
 }
 
-DEVICE const Item& announce(const Args& a, u32 n, int ticket) {
+// Copies a ticket's record and KV head to shared memory, a word a lane, as the block's nth item.
+DEVICE const Item& load_item(const Args& a, u32 n, int ticket) {
   Item& item = item_slot(n);
   if (uniform(warp()) == 0) {
-    const int index = redeem(a, ticket), leading = uniform(__ldg(&a.plan->by_head));
+    const int index = item_of_ticket(a, ticket);
+
+    // The plan's first `by_head` records are taken head by head, and the others record by record.
+    const int leading = uniform(__ldg(&a.plan->by_head));
     const bool by_head = u32(index) < leading * a.kv_heads;
-    const u32 count = by_head ? leading : a.kv_heads, outer = u32(index) / count, inner = index - outer * count;
-    const u32 record = by_head ? inner : outer, head = by_head ? outer : inner;
+    const u32 count = by_head ? leading : a.kv_heads;
+    const u32 outer = u32(index) / count;
+    const u32 inner = index - outer * count;
+    const u32 record = by_head ? inner : outer;
+    const u32 head = by_head ? outer : inner;
+
     const u32* words = reinterpret_cast<const u32*>(&a.plan->record(record));
     const u32 word = min(lane(), u32(sizeof(Record) / 4));
     const bool is_head = word == sizeof(Record) / 4;  // it follows the record
     reinterpret_cast<u32*>(&item)[word] = load_if(!is_head && index >= 0, words + word, is_head ? head : 0u);
   }
-  meet(ALL_PRODUCERS, 128);
+  barrier_sync(ALL_PRODUCERS, 128);
   return item;
 }
 
-DEVICE void send_queries(const Args& a, const Item& item, QueryRing& ring) {
+DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
   constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
-  using Rows = Share<ROWS, 8>;
-  ring.await_empty();
+  using Rows = WarpRows<ROWS, 8>;
+  ring.wait_empty();
   ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
     const Row row(item, item.head, first + Rows::mine());
     const i64 offset = row.real ? a.q.offset(row) : UNSEEN;
     copy_rows<QueryTile, Rows, HEAD_SIZE * Q_BYTES>(ring.tile() + QueryTile::at(first, 0), a.q.data, offset);
   }
-  arrive_after_copies(ring.full());
+  arrive_after_cp_async(ring.full());
   ring.advance();
 }
 
-// This thread's key's entry in the tile's Notes.
-struct Note {
+// This thread's key's share of the tile's KeyMetadata.
+struct MetadataOfKey {
   float k_scale, v_scale;
   int position;
 
-  DEVICE Note(const Args& a, const Item& item, const Place& place) {
-    if constexpr (KEYED_K) k_scale = load_if(place.seen, a.k_scale.at(place.page(a), place.row(), place.head), 0.f);
-    if constexpr (KEYED_V) v_scale = load_if(place.seen, a.v_scale.at(place.page(a), place.row(), place.head), 0.f);
-    if constexpr (KEYED_POSITIONS) {
-      const int key = place.key(), index = key - item.prefix();
-      position = place.seen && index >= 0 ? a.plan->row_mask(item.q_start + index).position : key;
+  DEVICE MetadataOfKey(const Args& a, const Item& item, const KeyLocation& location) {
+    if constexpr (K_SCALE_PER_KEY)
+      k_scale = load_if(location.seen, a.k_scale.at(location.page(a), location.row(), location.head), 0.f);
+    if constexpr (V_SCALE_PER_KEY)
+      v_scale = load_if(location.seen, a.v_scale.at(location.page(a), location.row(), location.head), 0.f);
+    if constexpr (POSITION_PER_KEY) {
+      const int key = location.key();
+      const int index = key - item.prefix();
+      position = location.seen && index >= 0 ? a.plan->row_mask(item.q_start + index).position : key;
     }
   }
 
-  DEVICE void send(NoteRing& ring) const {
-    ring.await_empty();
-    if (const u32 mine = ring.tile() + KeyShare::mine() * 4; KeyShare::i_have_one()) {
-      if constexpr (KEYED_K) in_shared<float>(mine + Notes::K_SCALES) = k_scale;
-      if constexpr (KEYED_V) in_shared<float>(mine + Notes::V_SCALES) = v_scale;
-      if constexpr (KEYED_POSITIONS) in_shared<int>(mine + Notes::POSITIONS) = position;
+  DEVICE void store(MetadataRing& ring) const {
+    ring.wait_empty();
+    if (const u32 mine = ring.tile() + WarpKeys::mine() * 4; WarpKeys::has_mine()) {
+      if constexpr (K_SCALE_PER_KEY) in_shared<float>(mine + KeyMetadata::K_SCALES) = k_scale;
+      if constexpr (V_SCALE_PER_KEY) in_shared<float>(mine + KeyMetadata::V_SCALES) = v_scale;
+      if constexpr (POSITION_PER_KEY) in_shared<int>(mine + KeyMetadata::POSITIONS) = position;
     }
-    arrive_together(ring.full());
+    arrive_warp(ring.full());
     ring.advance();
   }
 };
 
-// Tiles are sent in the order in which consumers use them, so a full ring never holds up a tile that is needed
-// sooner. In the overlapped loop that puts each V after the next K, even the next item's. Queries that stay
+// Tiles are loaded in the order in which consumers use them, so a full ring never holds up a tile that is needed
+// sooner. For the 16-bit main loop that puts each V after the next K, even the next item's. Queries that stay
 // in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
 DEVICE void produce(const Args& a) {
-  constexpr bool TRANSPOSES = FP8_PRODUCTS && CONVERTS_VALUES;
+  constexpr bool TRANSPOSES = FP8_MMA && CONVERTS_VALUES;
   constexpr bool DRAWS_EARLY = !TRANSPOSES;  // transposing V leaves no register to hold a ticket in
-  Feed<Keys> keys;
-  Feed<Values> values;
+  Loader<Keys> keys;
+  Loader<Values> values;
   Converter<Values> converter;
   QueryRing queries;
-  NoteRing notes;
-  Place trailing;
-  int tiles = 0, ticket = draw_ticket(a);
+  MetadataRing metadata;
+  KeyLocation previous;
+  int tiles = 0;
+  int ticket = draw_ticket(a);
 
   for (u32 n = 0;; n++) {
-    const Item& item = announce(a, n, ticket);
-    Walk walk(item);
-    if (walk.done()) break;
-    const Entries entries(a, item);
+    const Item& item = load_item(a, n, ticket);
+    TileIterator iter(item);
+    if (iter.done()) break;
+    const TableRow table(a, item);
     const u32 head = uniform(item.head);
-    u32 entry = entries.look_up(a, walk, 0);
-    if constexpr (Q_IN_REGISTERS) send_queries(a, item, queries);
-    ROLLED for (; !walk.done(); walk.step++) {
-      const Place place(a, item, walk, head, entry);
-      const Note note(a, item, place);
-      entry = entries.look_up(a, walk, 1);
-      if (DRAWS_EARLY && walk.at_last()) ticket = draw_ticket(a);
+    u32 entry = table.look_up(a, iter, 0);
+    if constexpr (Q_IN_REGISTERS) load_queries(a, item, queries);
+    ROLLED for (; !iter.done(); iter.step++) {
+      const KeyLocation location(a, item, iter, head, entry);
+      const MetadataOfKey key_metadata(a, item, location);
+      entry = table.look_up(a, iter, 1);  // a tile ahead, to hide its latency
+      if (DRAWS_EARLY && iter.at_last()) ticket = draw_ticket(a);
 
-      keys.send(a, place);
-      if (VALUES_TRAIL ? tiles > 0 : !LATENT) values.send(a, VALUES_TRAIL ? trailing : place);
+      keys.load(a, location);
+      if (V_LAGS_K ? tiles > 0 : !LATENT) values.load(a, V_LAGS_K ? previous : location);
       if (TRANSPOSES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
-      trailing = place, tiles++;
-      if constexpr (HAS_NOTES) note.send(notes);
-      if (!Q_IN_REGISTERS && walk.at_first()) send_queries(a, item, queries);
+      previous = location;
+      tiles++;
+      if constexpr (HAS_METADATA) key_metadata.store(metadata);
+      if (!Q_IN_REGISTERS && iter.at_first()) load_queries(a, item, queries);
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
   }
-  if (VALUES_TRAIL && tiles > 0) values.send(a, trailing);
+  if (V_LAGS_K && tiles > 0) values.load(a, previous);
   if (TRANSPOSES && tiles > 0) converter.convert_next();
-  if constexpr (WIDENS || LAST_FIRST) {  // the widener, and a cruise that ends an item, wait for a K past the last
-    keys.ring.await_empty();
-    if constexpr (WIDENS) tiles_sent() = tiles;
-    arrive_together(keys.ring.full());
+
+  // The widener, and an unmasked loop that ends an item, wait for a K past the last.
+  if constexpr (WIDENS || LAST_TILE_FIRST) {
+    keys.ring.wait_empty();
+    if constexpr (WIDENS) tiles_loaded() = tiles;
+    arrive_warp(keys.ring.full());
   }
-  queries.await_empty(), arrive_together(queries.full());  // shows the consumers the item that has no steps
+
+  // Show the consumers the item that has no steps.
+  queries.wait_empty();
+  arrive_warp(queries.full());
 }

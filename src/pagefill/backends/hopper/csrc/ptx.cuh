@@ -2,51 +2,58 @@
 #pragma once
 #include "basics.cuh"
 
-// ---- Barriers in shared memory ----
+// ---- mbarriers ----
 
-DEVICE void init_barrier(u32 barrier, int arrivals) {
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 DEVICE void arrive_if(bool wanted, u32 barrier) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1];}"
                ::"r"(u32(wanted)), "r"(barrier) : "memory");
 }
-DEVICE void await_phase(u32 barrier, u32 parity) {
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN;}"
                ::"r"(barrier), "r"(parity) : "memory");
 }
-DEVICE void await_phases(u32 first, u32 first_parity, u32 second, u32 second_parity) {
+DEVICE void mbarrier_wait_both(u32 first, u32 first_parity, u32 second, u32 second_parity) {
   asm volatile("{.reg .pred p, q; SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
                " mbarrier.try_wait.parity.shared::cta.b64 q, [%2], %3; and.pred p, p, q; @!p bra SPIN;}"
                ::"r"(first), "r"(first_parity), "r"(second), "r"(second_parity) : "memory");
 }
-// A wait whose first try overlaps the computing of x, and which does not end before that has: see `complete`.
-DEVICE void await_phase_after(u32 barrier, u32 parity, float x) {
+// A wait whose first try overlaps the computing of x, and which does not end before that has: see `force_evaluation`.
+DEVICE void mbarrier_wait_after(u32 barrier, u32 parity, float x) {
   asm volatile("{.reg .pred p, never; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
                " setp.lt.f32 never, %2, 0f00000000; @never st.shared.f32 [%0], %2; @p bra DONE;"
                " SPIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra SPIN; DONE:}"
                ::"r"(barrier), "r"(parity), "f"(x) : "memory");
 }
 // Each of these is one arrival for the whole warp, and all lanes call it.
-// The phase then also waits for that many bytes of bulk copies.
-DEVICE void arrive_expecting(u32 barrier, int bytes) {
+// The phase then also waits for that many bytes of TMA loads.
+DEVICE void arrive_expect_bytes(u32 barrier, int bytes) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;}"
                ::"r"(barrier), "r"(bytes) : "memory");
 }
 // After the warp's ordinary loads and stores.
-DEVICE void arrive_together(u32 barrier) { __syncwarp(), arrive_if(lane() == 0, barrier); }
-// The phase then also waits for the warp's `copy_async`s to land.
-DEVICE void arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-  arrive_together(barrier);
+DEVICE void arrive_warp(u32 barrier) {
+  __syncwarp();
+  arrive_if(lane() == 0, barrier);
 }
-// Orders ordinary stores and `copy_async`s before the tensor cores' reads. Bulk copies need none.
-DEVICE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The phase then also waits for the warp's `cp_async`s to land.
+DEVICE void arrive_after_cp_async(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  arrive_warp(barrier);
+}
+// Orders ordinary stores and `cp_async`s before the tensor cores' reads. TMA loads need none.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Named barriers ----
 
-DEVICE void meet(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
-DEVICE void signal(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+DEVICE void barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 DEVICE bool any_of_warpgroup(int name, bool mine) {
   u32 any;
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.u32 %0, 1, 0, p;}"
@@ -59,17 +66,17 @@ DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %
 template <int COUNT>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// ---- Kernels that overlap; see `Function.launch` ----
+// ---- Programmatic dependent launch; see `Function.launch` ----
 
 // Until this returns, the kernel before may be running, and global memory must be left alone.
-DEVICE void await_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// ---- Global to shared memory ----
+// ---- Global to shared memory: cp.async and TMA ----
 
 // A piece of 8 or 16 bytes; or, unless `real`, zeros.
 template <int PIECE>
-DEVICE void copy_async(u32 to, const char* from, bool real) {
+DEVICE void cp_async(u32 to, const char* from, bool real) {
   if constexpr (PIECE == 16)
     asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
                  ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
@@ -78,25 +85,25 @@ DEVICE void copy_async(u32 to, const char* from, bool real) {
                  ::"r"(to), "l"(from), "r"(u32(real)) : "memory");
 }
 // The first `bytes` of a chunk, and zeros for the rest.
-DEVICE void copy_start_async(u32 to, const char* from, int bytes) {
+DEVICE void cp_async_prefix(u32 to, const char* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
-// One box of a rank-5 map, at `offset` along its last axis. All lanes call it alike, and one starts the copy.
-DEVICE void copy_box(u32 to, const TensorMap& map, int offset, u32 barrier) {
+// One TMA box of a rank-5 map, at `offset` along its last axis. All lanes call it alike, and one starts the copy.
+DEVICE void tma_load_box(u32 to, const TensorMap& map, int offset, u32 barrier) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff;"
                " @p cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {0, 0, 0, 0, %2}], [%3];}" ::"r"(to), "l"(&map), "r"(offset), "r"(barrier) : "memory");
 }
 // The same for adjacent bytes.
-DEVICE void copy_run(u32 to, const char* from, int bytes, u32 barrier) {
+DEVICE void tma_load_bytes(u32 to, const char* from, int bytes, u32 barrier) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff;"
                " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // ---- Shared memory and registers ----
 
@@ -151,7 +158,7 @@ DEVICE float load_if(bool wanted, const float* from, float otherwise) {
   return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
 }
 // Adds 1 atomically, and returns the count before.
-DEVICE int count_if(bool wanted, int* counter) {
+DEVICE int atomic_increment_if(bool wanted, int* counter) {
   int before = 0;
   asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.add.u32 %0, [%2], 1;}"
                : "+r"(before) : "r"(u32(wanted)), "l"(counter) : "memory");
@@ -163,30 +170,30 @@ DEVICE int load_acquire(const int* from) {
   return value;
 }
 
-// ---- Tensor cores. The multiplications themselves are in the generated wgmma.cuh. ----
+// ---- wgmma. The multiplications themselves are in the generated wgmma.cuh. ----
 
 // Keeps the compiler from moving uses of an accumulator across the asynchronous instructions around it.
 template <int N>
-DEVICE void pin(float (&d)[N]) {
+DEVICE void fence_operand(float (&d)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 template <int N>
-DEVICE void pin(u32 (&a)[N]) {
+DEVICE void fence_operand(u32 (&a)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(a[i])::"memory");
 }
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Waits until at most PENDING commits are still running. `d` is the accumulator that is then ready.
 template <int PENDING, int N>
-DEVICE void await_products(float (&d)[N]) {
+DEVICE void wgmma_wait(float (&d)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-  pin(d);
+  fence_operand(d);
 }
 
 // ---- Arithmetic ----
 
 // Makes ptxas finish computing x, which is never negative, before any wait that follows. Left alone, it waits first.
-DEVICE void complete(float x) {
+DEVICE void force_evaluation(float x) {
   asm volatile("{.reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p st.shared.f32 [%1], %0;}" ::"f"(x), "r"(0) : "memory");
 }
 
@@ -224,12 +231,12 @@ DEVICE u32 halves_to_bfloats(u32 halves) {
 }
 // Four FP8 values as four 16-bit ones. It is exact, and NaN stays NaN.
 template <Type FROM, Type TO>
-DEVICE uint2 widen_four(u32 narrow) {
+DEVICE uint2 widen_four(u32 four) {
   uint2 wide;
   if constexpr (FROM == FLOAT8_E4M3FN)
     asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
-        : "=r"(wide.x), "=r"(wide.y) : "r"(narrow));
+        : "=r"(wide.x), "=r"(wide.y) : "r"(four));
   else
-    wide = {__byte_perm(narrow, 0, 0x1404), __byte_perm(narrow, 0, 0x3424)};  // e5m2 is the top of an fp16
+    wide = {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};  // e5m2 is the top of an fp16
   return TO == FLOAT16 ? wide : uint2{halves_to_bfloats(wide.x), halves_to_bfloats(wide.y)};
 }

@@ -5,7 +5,8 @@
 // Without a rule, it follows from the token's position.
 DEVICE RowMask row_mask_of(const Args& a, const Item& item, const Row& row) {
   if constexpr (RULE != NONE) return a.plan->row_mask(row.token);
-  const int position = item.prefix() + row.index, stop = CAUSAL ? position + 1 : item.kv_len;
+  const int position = item.prefix() + row.index;
+  const int stop = CAUSAL ? position + 1 : item.kv_len;
   if constexpr (!WINDOWED) return {position, 0, stop};
   return {position, max(position, 0) - a.left, min(stop, position + 1 + a.right), 0, min(stop, a.sink_tokens)};
 }

@@ -1,55 +1,60 @@
-// The running softmax, in base 2.
+// Online softmax, in base 2, with lazy rescaling: P = 2^(S - row_max), where `row_max` may lag the true maximum.
 //
-// Weights are taken against a peak that moves only when a score outgrows it by far. So O is seldom rescaled, and
-// most tiles need no maximum at all: their sums show afterwards whether one was due.
+// It moves only when a score exceeds it by far. So O is seldom rescaled, and most tiles need no maximum at all: the
+// sum of their P shows afterwards whether one was needed. Short of overflow, O / row_sum is the same either way.
 #pragma once
 #include "fragments.cuh"
 
-// The peak of a row that has seen no key. Being finite, it gives a masked key weight 0 and any other weight inf.
-constexpr float NO_PEAK = -3e38f;
+// The max of a row that has seen no key. Being finite, it gives a masked key P = 0, and any other P = inf.
+constexpr float NO_MAX = -3e38f;
 
+// s = 2^(s * multiplier - row_max), for the elements from START to STOP.
 template <int START = 0, int STOP = TILE_KEYS / 2, int N>
-DEVICE void exponentiate(float (&s)[N], PerRow multiplier, PerRow reference) {
+DEVICE void exponentiate(float (&s)[N], PerRow multiplier, PerRow row_max) {
   UNROLL for (int i = START; i < min_of(STOP, N); i++)
-    s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -reference[row_of(i)]));
+    s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -row_max[row_of(i)]));
 }
 
 template <int N>
-DEVICE PerRow highest_scores(const float (&s)[N], PerRow multiplier) {
-  const PerRow top = row_max(s);
-  return {top[0] * multiplier[0], top[1] * multiplier[1]};
+DEVICE PerRow scaled_max(const float (&s)[N], PerRow multiplier) {
+  const PerRow unscaled = reduce_max(s);
+  return {unscaled[0] * multiplier[0], unscaled[1] * multiplier[1]};
 }
 
 struct Softmax {
-  // No weight exceeds 2^SLACK, which its type must hold.
-  static constexpr int SLACK = Q_TYPE == FLOAT16 && !FOLDS ? 14 : 30;
-  // Moving the peak sooner, when the maximum is at hand, saves redoing later tiles. But whether it is at hand
+  // No element of P exceeds 2^MAX_LOG2_P, which its type must hold.
+  static constexpr int MAX_LOG2_P = Q_TYPE == FLOAT16 && !FP8_LOOP ? 14 : 30;
+  // Moving the row max sooner, when a tile's max is at hand, saves redoing later tiles. But whether it is at hand
   // depends on the other rows of the tile, so invariant builds move it only when they must.
-  static constexpr int PATIENCE = INVARIANT ? SLACK : SLACK - 8;
+  static constexpr int RESCALE_THRESHOLD = INVARIANT ? MAX_LOG2_P : MAX_LOG2_P - 8;
 
-  PerRow peak{NO_PEAK, NO_PEAK};
-  PerRow sum{0, 0};  // this thread's share
+  PerRow row_max{NO_MAX, NO_MAX};
+  PerRow row_sum{0, 0};  // this thread's share
 
-  // Returns the factor by which O must shrink.
-  DEVICE PerRow raise_peak(PerRow highest) {
-    PerRow shrink;
+  // Returns the correction, 2^(old max - new max), by which O must be multiplied.
+  DEVICE PerRow update_max(PerRow tile_max) {
+    PerRow correction;
     UNROLL for (int r = 0; r < 2; r++) {
-      const bool moves = highest[r] > peak[r] + PATIENCE;
-      shrink[r] = moves ? exp2_fast(peak[r] - highest[r]) : 1;
-      peak[r] = moves ? highest[r] : peak[r];
-      sum[r] *= shrink[r];
+      const bool moves = tile_max[r] > row_max[r] + RESCALE_THRESHOLD;
+      correction[r] = moves ? exp2_fast(row_max[r] - tile_max[r]) : 1;
+      row_max[r] = moves ? tile_max[r] : row_max[r];
+      row_sum[r] *= correction[r];
     }
-    return shrink;
+    return correction;
   }
 
-  DEVICE void add(PerRow added) { sum[0] += added[0], sum[1] += added[1]; }
-
-  DEVICE bool outgrown_by(PerRow highest) const {
-    return highest[0] > peak[0] + PATIENCE | highest[1] > peak[1] + PATIENCE;
+  DEVICE void update_sum(PerRow tile_sum) {
+    row_sum[0] += tile_sum[0];
+    row_sum[1] += tile_sum[1];
   }
-  static DEVICE bool outgrown(PerRow added) { return added[0] + added[1] > float(1 << (SLACK - 1)); }
+
+  DEVICE bool max_must_move(PerRow tile_max) const {
+    return tile_max[0] > row_max[0] + RESCALE_THRESHOLD | tile_max[1] > row_max[1] + RESCALE_THRESHOLD;
+  }
+  // Whether a tile that took no maximum must be redone with one. P is never negative, so its sum bounds each element.
+  static DEVICE bool overflowed(PerRow tile_sum) { return tile_sum[0] + tile_sum[1] > float(1 << (MAX_LOG2_P - 1)); }
 };
 
-DEVICE void rescale(OutputFragment& o, PerRow shrink) {
-  if (__any_sync(ALL_LANES, fminf(shrink[0], shrink[1]) < 1)) scale_rows(o, shrink);
+DEVICE void rescale(OutputFragment& o, PerRow correction) {
+  if (__any_sync(ALL_LANES, fminf(correction[0], correction[1]) < 1)) scale_rows(o, correction);
 }

@@ -2,18 +2,20 @@
 #pragma once
 #include "copy.cuh"
 #include "row_mask.cuh"
+#include "tile_iterator.cuh"
 
 // A request's part of the table.
-struct Entries {
+struct TableRow {
   const char* start;
   u32 base;
 
-  DEVICE Entries(const Args& a, const Item& item)
+  DEVICE TableRow(const Args& a, const Item& item)
       : start(a.entries + uniform(item.base) * a.entry_bytes), base(uniform(item.base)) {}
 
   // For this thread's key of the tile `ahead` steps on.
-  DEVICE u32 look_up(const Args& a, const Walk& walk, int ahead) const {
-    const u32 keys = walk.kv_len, key = walk.first_key(ahead) + KeyShare::mine();
+  DEVICE u32 look_up(const Args& a, const TileIterator& iter, int ahead) const {
+    const u32 keys = iter.kv_len;
+    const u32 key = iter.first_key(ahead) + WarpKeys::mine();
     if constexpr (FORM == VARLEN) return base + key;
     const u64 index = min(key, keys - 1) / (FORM == TOKEN_TABLE ? 1 : PAGE_SIZE);
     return keys ? __ldg(reinterpret_cast<const u32*>(start + index * a.entry_stride)) : 0;
@@ -21,29 +23,29 @@ struct Entries {
 };
 
 // Where this thread's key of a tile lies.
-struct Place {
+struct KeyLocation {
   static constexpr bool BY_SLOT = FORM == TOKEN_TABLE || FORM == VARLEN;
 
   u32 entry, first_key, head;
-  u32 group;   // of 16 keys, in a transposed V
-  bool whole;  // the tile is
-  bool seen;   // the key is, by some query; if not, its entry means nothing
+  u32 group;      // of 16 keys, in a transposed V
+  bool all_seen;  // every key of the tile is seen by some query
+  bool seen;      // this key is; if not, its entry means nothing
 
-  Place() = default;
-  DEVICE Place(const Args& a, const Item& item, const Walk& walk, u32 kv_head, u32 looked_up)
-      : entry(looked_up), first_key(walk.first_key()), head(kv_head), whole(walk.whole()) {
-    constexpr int ALIGNED = gcd(TILE_KEYS, KeyShare::SIZE);
-    seen = whole || seen_by_item_from<ALIGNED>(a, item, first_key + KeyShare::first()) >> lane() & 1;
-    seen &= KeyShare::i_have_one();
+  KeyLocation() = default;
+  DEVICE KeyLocation(const Args& a, const Item& item, const TileIterator& iter, u32 kv_head, u32 looked_up)
+      : entry(looked_up), first_key(iter.first_key()), head(kv_head), all_seen(iter.all_seen()) {
+    constexpr int ALIGNED = gcd(TILE_KEYS, WarpKeys::SIZE);
+    seen = all_seen || seen_by_item_from<ALIGNED>(a, item, first_key + WarpKeys::first()) >> lane() & 1;
+    seen &= WarpKeys::has_mine();
     if constexpr (V_TRANSPOSED) group = u32(item.base) / 16 + item.request + key() / 16;
   }
 
-  DEVICE u32 key() const { return first_key + KeyShare::mine(); }
+  DEVICE u32 key() const { return first_key + WarpKeys::mine(); }
   // Within the pool, whatever the entry.
   DEVICE u32 page(const Args& a) const { return min(BY_SLOT ? entry / PAGE_SIZE : entry, a.pages - 1u); }
   DEVICE u32 row() const { return (BY_SLOT ? entry : key()) % PAGE_SIZE; }
 
-  // Of the box that starts here.
+  // Of the TMA box that starts here.
   DEVICE u32 coordinate(const Args& a, const Pool& pool) const {
     return page(a) * pool.mapped.page + row() / (BOX ? BOX : 1) * pool.mapped.box + head * pool.mapped.head;
   }

@@ -6,10 +6,17 @@ import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, pointer
 from pagefill.backends.triton.device.keys import locate, look_up
-from pagefill.backends.triton.device.row_mask import look
-from pagefill.backends.triton.device.rows import Item, Packed, open_item, partial_row, store_result, unpack
-from pagefill.backends.triton.device.scores import Queries, open_queries, score
-from pagefill.backends.triton.device.softmax import Softmax, absorb, close_softmax, open_softmax
+from pagefill.backends.triton.device.row_mask import tile_mask
+from pagefill.backends.triton.device.rows import (
+    Item,
+    PackedRows,
+    load_item,
+    packed_rows,
+    partial_row,
+    store_result,
+)
+from pagefill.backends.triton.device.scores import Queries, prepare_queries, score
+from pagefill.backends.triton.device.softmax import Softmax, finalize_softmax, init_softmax, softmax_step
 from pagefill.jit.triton_language import clip, inline, kernel
 from pagefill.planner.stages.words import HEADER, RECORD
 
@@ -17,54 +24,57 @@ from pagefill.planner.stages.words import HEADER, RECORD
 @kernel
 def attend(a: Args, B: tl.constexpr) -> None:
     plan = pointer(a.plan, tl.int32, 16)
-    number = tl.program_id(0) // B.slices
-    if number // a.heads >= tl.load(plan + HEADER.RECORDS):
+    item_index = tl.program_id(0) // B.slices
+    if item_index // a.heads >= tl.load(plan + HEADER.RECORDS):
         return
-    record = plan + HEADER.WORDS + number // a.heads * RECORD.WORDS
-    item = open_item(record, number % a.heads)
+    record = plan + HEADER.WORDS + item_index // a.heads * RECORD.WORDS
+    item = load_item(record, item_index % a.heads)
     row = tl.arange(0, B.tile_rows)
-    rows = unpack(tl.load(record + RECORD.FIRST_ROW) + row, item.q_start, item.q_len, item.head, B)
+    first_row = tl.load(record + RECORD.FIRST_ROW)
+    rows = packed_rows(first_row + row, item.q_start, item.q_len, item.head, B)
     column = tl.arange(0, B.value_width)
     if B.slices > 1:
         column += tl.program_id(0) % B.slices * B.value_width
 
-    part = tl.load(record + RECORD.PART)
-    state = walk(a, item, rows, column, B)
-    out, lse = close_softmax(a, item, rows, state, B)
-    if B.invariant or part < 0:
+    split = tl.load(record + RECORD.PART)
+    state = main_loop(a, item, rows, column, B)
+    out, lse = finalize_softmax(a, item, rows, state, B)
+    if B.invariant or split < 0:
         store_result(a, rows, column, out, lse, B)
     else:
-        index = partial_row(a, part, item.head, row, B)
+        index = partial_row(a, split, item.head, row, B)
         target = pointer(a.partial_out, tl.float32, 16) + index[:, None] * B.value_size + column[None, :]
         tl.store(target, out, rows.real[:, None] & (column < B.value_size)[None, :])
         tl.store(pointer(a.partial_lse, tl.float32, 16) + index, lse, rows.real)
 
 
 @inline
-def walk(a: Args, item: Item, rows: Packed, column: tl.tensor, B: tl.constexpr) -> Softmax:
+def main_loop(a: Args, item: Item, rows: PackedRows, column: tl.tensor, B: tl.constexpr) -> Softmax:
     """All the item's tiles, in key order: masked ones, the unmasked run, and more masked ones."""
-    q, state = open_queries(a, item, rows, B), open_softmax(B)
+    q = prepare_queries(a, item, rows, B)
+    state = init_softmax(B)
     first = tl.load(item.record + RECORD.FIRST_STEP)
     stop = first + tl.load(item.record + RECORD.STEPS)
-    unmasked_start, unmasked_stop = (
-        tl.load(item.record + RECORD.UNMASKED_START),
-        tl.load(item.record + RECORD.UNMASKED_STOP),
-    )
+    unmasked_start = tl.load(item.record + RECORD.UNMASKED_START)
+    unmasked_stop = tl.load(item.record + RECORD.UNMASKED_STOP)
     if B.windowed or B.rule != "none":
-        sink_steps, gap = tl.load(item.record + RECORD.SINK_STEPS), tl.load(item.record + RECORD.GAP)
+        sink_steps = tl.load(item.record + RECORD.SINK_STEPS)
+        gap = tl.load(item.record + RECORD.GAP)
         shift = tl.where(unmasked_start < sink_steps, 0, gap)  # unmasked tiles never straddle a gap
         low = clip(unmasked_start - shift, first, stop)
         high = clip(unmasked_stop - shift, low, stop)
+        # Pass 0 takes the masked steps before `low`. Pass 1 takes the unmasked run, and the steps after it.
         for late in tl.range(2, num_stages=1):  # a loop, so that the code is there only once
-            state = unmasked_tiles(
-                a, item, q, state, low + shift, tl.where(late == 1, high, low) + shift, column, B
-            )
-            start, end = tl.where(late == 1, high, first), tl.where(late == 1, stop, low)
-            state = masked_steps(a, item, rows, q, state, start, end, sink_steps, gap, column, B)
+            first_tile = low + shift
+            stop_tile = tl.where(late == 1, high, low) + shift
+            state = unmasked_tiles(a, item, q, state, first_tile, stop_tile, column, B)
+            start = tl.where(late == 1, high, first)
+            end = tl.where(late == 1, stop, low)
+            state = masked_tiles(a, item, rows, q, state, start, end, sink_steps, gap, column, B)
     else:
         high = clip(unmasked_stop, first, stop)
         state = unmasked_tiles(a, item, q, state, first, high, column, B)
-        state = masked_steps(a, item, rows, q, state, high, stop, 0, 0, column, B)
+        state = masked_tiles(a, item, rows, q, state, high, stop, 0, 0, column, B)
     return state  # type: ignore[no-any-return]
 
 
@@ -82,17 +92,18 @@ def unmasked_tiles(
     # The table is read a tile ahead. That hides its latency, and leaves all the pipeline's stages to K and V.
     entry = look_up(a, item, start, start < stop, B.grain, B)
     for tile in range(start, stop):
-        places = locate(a, tile, entry, B.grain, B)
+        locations = locate(a, tile, entry, B.grain, B)
         entry = look_up(a, item, tile + 1, tile + 1 < stop, B.grain, B)
-        state = absorb(a, item, state, score(a, item, q, tile, places, None, B), places, None, column, B)
+        s = score(a, item, q, tile, locations, None, B)
+        state = softmax_step(a, item, state, s, locations, None, column, B)
     return state
 
 
 @inline
-def masked_steps(
+def masked_tiles(
     a: Args,
     item: Item,
-    rows: Packed,
+    rows: PackedRows,
     q: Queries,
     state: Softmax,
     start: tl.tensor,
@@ -104,8 +115,10 @@ def masked_steps(
 ) -> Softmax:
     for step in tl.range(start, stop, num_stages=B.edge_stages, disable_licm=True):
         tile = step + tl.where(step < sink_steps, 0, gap)
-        sees, seen = look(a, item, rows, tile, B)
-        places = locate(a, tile, look_up(a, item, tile, seen, 1, B), 1, B)
-        s = tl.where(sees, score(a, item, q, tile, places, seen, B), -math.inf)
-        state = absorb(a, item, state, s, places, seen, column, B)
+        mask, seen = tile_mask(a, item, rows, tile, B)
+        entry = look_up(a, item, tile, seen, 1, B)
+        locations = locate(a, tile, entry, 1, B)
+        s = score(a, item, q, tile, locations, seen, B)
+        s = tl.where(mask, s, -math.inf)
+        state = softmax_step(a, item, state, s, locations, seen, column, B)
     return state

@@ -13,8 +13,11 @@ from pagefill.backends.triton.device.rows import Item, operand
 from pagefill.jit.triton_language import inline
 
 
-class Places(NamedTuple):
-    """A key lies `within` rows after its run's first, which is at `row` of `page`."""
+class KeyLocations(NamedTuple):
+    """A key lies `within` rows after its run's first, which is at `row` of `page`.
+
+    A run is GRAIN keys that are adjacent in the cache, and so share one look-up in the table.
+    """
 
     page: tl.tensor
     row: tl.tensor
@@ -47,21 +50,20 @@ def look_up(
 
 
 @inline
-def locate(a: Args, tile: tl.tensor, entry: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> Places:
+def locate(a: Args, tile: tl.tensor, entry: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> KeyLocations:
     if B.form == "token_table" or B.form == "varlen":
         page, row = entry // B.page_size, entry % B.page_size
     else:
         page, row = entry, run_starts(tile, GRAIN, B) % B.page_size
     # In bounds even if the table has changed since it was planned.
     page = tl.minimum(page, (a.pages - (GRAIN if B.page_size == 1 else 1)).to(tl.uint32))
-    return Places(page.to(tl.int32), row.to(tl.int32), tl.arange(0, B.tile_keys) % GRAIN)
+    return KeyLocations(page.to(tl.int32), row.to(tl.int32), tl.arange(0, B.tile_keys) % GRAIN)
 
 
 @inline
 def head_pointer(pool: Pool, item: Item, B: tl.constexpr) -> tl.tensor:
-    return pointer(pool.at, B.kv_type, B.alignment) + stride(
-        item.head.to(tl.int64) * pool.head, B.kv_type, B.alignment
-    )
+    start = pointer(pool.at, B.kv_type, B.alignment)
+    return start + stride(item.head.to(tl.int64) * pool.head, B.kv_type, B.alignment)
 
 
 @inline
@@ -88,9 +90,11 @@ def pointers(
 
 
 @inline
-def linear_pointers(pool: Pool, item: Item, places: Places, channel: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def linear_pointers(
+    pool: Pool, item: Item, locations: KeyLocations, channel: tl.tensor, B: tl.constexpr
+) -> tl.tensor:
     step = stride((pool.page if B.page_size == 1 else pool.row).to(B.index_type), B.kv_type, B.alignment)
-    return pointers(pool, item, places.page, places.row * step, places.within * step, channel, B)
+    return pointers(pool, item, locations.page, locations.row * step, locations.within * step, channel, B)
 
 
 @inline
@@ -105,7 +109,7 @@ def load_tile(source: tl.tensor, inside: tl.tensor, seen: tl.tensor) -> tl.tenso
 def load_keys(
     a: Args,
     item: Item,
-    places: Places,
+    locations: KeyLocations,
     seen: tl.tensor,
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -116,45 +120,46 @@ def load_keys(
     channel = FIRST + tl.arange(0, WIDTH)
     if B.vectorized:
         across = (channel // X).to(tl.int64) * (B.page_size * X) + channel % X
-        source = pointers(
-            a.k, item, places.page, places.row.to(B.index_type) * X, places.within * X, across, B
-        )
+        row = locations.row.to(B.index_type) * X
+        source = pointers(a.k, item, locations.page, row, locations.within * X, across, B)
     else:
-        source = linear_pointers(a.k, item, places, channel, B)
+        source = linear_pointers(a.k, item, locations, channel, B)
     return operand(load_tile(source, channel < B.head_size, seen), B)
 
 
 @inline
 def load_values(
-    a: Args, item: Item, places: Places, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
+    a: Args, item: Item, locations: KeyLocations, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
     """`[keys, columns]`"""
     X: tl.constexpr = B.vector
     inside = column < B.value_size
     if not B.vectorized:
-        values = operand(load_tile(linear_pointers(a.v, item, places, column, B), inside, seen), B)
+        source = linear_pointers(a.v, item, locations, column, B)
+        values = operand(load_tile(source, inside, seen), B)
     elif B.grain % X == 0 and seen is not None:
-        values = load_whole_vectors(a, item, places, seen, column, B)
+        values = load_whole_vectors(a, item, locations, seen, column, B)
     else:
         if B.grain % X == 0:  # spelled so that the compiler sees the keys of a vector to be adjacent
             key = tl.arange(0, B.tile_keys)
-            row, within = places.row, key // X % (B.grain // X) * (X * B.value_size) + key % X
+            row = locations.row
+            within = key // X % (B.grain // X) * (X * B.value_size) + key % X
         else:
-            row, within = (places.row + places.within) // X * X, (places.row + places.within) % X
+            row = (locations.row + locations.within) // X * X
+            within = (locations.row + locations.within) % X
         row = row.to(B.index_type) * B.value_size
-        values = operand(
-            load_tile(pointers(a.v, item, places.page, row, within, column * X, B), inside, seen), B
-        )
+        source = pointers(a.v, item, locations.page, row, within, column * X, B)
+        values = operand(load_tile(source, inside, seen), B)
     return values
 
 
 @inline
 def load_whole_vectors(
-    a: Args, item: Item, places: Places, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
+    a: Args, item: Item, locations: KeyLocations, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
     """A mask by key would break up the loads, so a vector of V comes whole if any of its keys is seen."""
     X: tl.constexpr = B.vector
-    slot = tl.where(seen, places.page * B.page_size + places.row, -1)
+    slot = tl.where(seen, locations.page * B.page_size + locations.row, -1)
     slot = tl.max(slot.reshape(B.tile_keys // X, X), 1)
     row = (slot % B.page_size // X).to(B.index_type)
     starts = (
@@ -163,20 +168,24 @@ def load_whole_vectors(
         + (row * (B.value_size * X)).to(tl.int64)
     )
     source = starts[:, None, None] + (column[:, None] * X + tl.arange(0, X)[None, :])[None, :, :]
-    vectors = tl.load(source, (slot >= 0)[:, None, None] & (column < B.value_size)[None, :, None], other=0.0)
+    wanted = (slot >= 0)[:, None, None] & (column < B.value_size)[None, :, None]
+    vectors = tl.load(source, wanted, other=0.0)
     values = vectors.permute(0, 2, 1).reshape(B.tile_keys, B.value_width)
     BITS: tl.constexpr = tl.int8 if X == 16 else tl.int16 if X == 8 else tl.int32
     bits = values.to(BITS, bitcast=True)
-    return operand(tl.where(seen[:, None], bits, tl.zeros_like(bits)).to(B.kv_type, bitcast=True), B)
+    bits = tl.where(seen[:, None], bits, tl.zeros_like(bits))
+    return operand(bits.to(B.kv_type, bitcast=True), B)
 
 
 @inline
-def load_scales(scales: Numbers, item: Item, places: Places, seen: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def load_scales(
+    scales: Numbers, item: Item, locations: KeyLocations, seen: tl.tensor, B: tl.constexpr
+) -> tl.tensor:
     """`[keys]`, for scales by page or token."""
     if B.page_size == 1:
-        source = number_at(scales, 0, item.head) + (places.page + places.within).to(tl.int64) * scales.outer
+        source = number_at(scales, 0, item.head)
+        source += (locations.page + locations.within).to(tl.int64) * scales.outer
     else:
-        source = (
-            number_at(scales, places.row + places.within, item.head) + places.page.to(tl.int64) * scales.outer
-        )
+        source = number_at(scales, locations.row + locations.within, item.head)
+        source += locations.page.to(tl.int64) * scales.outer
     return tl.load(source) if seen is None else tl.load(source, seen, other=0.0)

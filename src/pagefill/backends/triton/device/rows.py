@@ -21,31 +21,37 @@ class Item(NamedTuple):
     base: tl.tensor
 
 
-class Packed(NamedTuple):
-    """Rows past the request's end are not `real`, and stand in for its last token."""
+class PackedRows(NamedTuple):
+    """The query heads of a KV head, then the tokens, as one axis (packed GQA).
+
+    Rows past the request's end are not `real`, and stand in for its last token.
+    """
 
     real: tl.tensor
-    place: tl.tensor
+    index: tl.tensor
     """Among the request's tokens."""
     token: tl.tensor
     q_head: tl.tensor
 
 
 @inline
-def open_item(record: tl.tensor, head: tl.tensor) -> Item:
-    q_start, q_len = tl.load(record + RECORD.Q_START), tl.load(record + RECORD.Q_LEN)
+def load_item(record: tl.tensor, head: tl.tensor) -> Item:
+    q_start = tl.load(record + RECORD.Q_START)
+    q_len = tl.load(record + RECORD.Q_LEN)
     base = tl.load((record + RECORD.BASE).to(tl.pointer_type(tl.int64)))
     return Item(record, head, q_start, q_len, tl.load(record + RECORD.KV_LEN), base)
 
 
 @inline
-def unpack(row: tl.tensor, q_start: tl.tensor, q_len: tl.tensor, head: tl.tensor, B: tl.constexpr) -> Packed:
-    place = tl.minimum(row // B.group, q_len - 1)
-    return Packed(row // B.group < q_len, place, q_start + place, head * B.group + row % B.group)
+def packed_rows(
+    row: tl.tensor, q_start: tl.tensor, q_len: tl.tensor, head: tl.tensor, B: tl.constexpr
+) -> PackedRows:
+    index = tl.minimum(row // B.group, q_len - 1)
+    return PackedRows(row // B.group < q_len, index, q_start + index, head * B.group + row % B.group)
 
 
 @inline
-def row_pointers(tensor: Rows, rows: Packed, TYPE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+def row_pointers(tensor: Rows, rows: PackedRows, TYPE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
     steps = rows.token.to(tl.int64) * tensor.token + rows.q_head.to(tl.int64) * tensor.head
     return pointer(tensor.at, TYPE, ALIGNMENT) + stride(steps, TYPE, ALIGNMENT)
 
@@ -64,7 +70,7 @@ def operand(loaded: tl.tensor, B: tl.constexpr) -> tl.tensor:
 
 @inline
 def load_queries(
-    a: Args, rows: Packed, FIRST: tl.constexpr, WIDTH: tl.constexpr, B: tl.constexpr
+    a: Args, rows: PackedRows, FIRST: tl.constexpr, WIDTH: tl.constexpr, B: tl.constexpr
 ) -> tl.tensor:
     channel = FIRST + tl.arange(0, WIDTH)[None, :]
     source = row_pointers(a.q, rows, B.q_type, B.alignment)[:, None] + channel
@@ -73,14 +79,14 @@ def load_queries(
 
 @inline
 def partial_row(
-    a: Args, part: tl.tensor, head: tl.tensor, row_in_tile: tl.tensor, B: tl.constexpr
+    a: Args, split: tl.tensor, head: tl.tensor, row_in_tile: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
-    return (part * a.heads + head) * B.tile_rows + row_in_tile
+    return (split * a.heads + head) * B.tile_rows + row_in_tile
 
 
 @inline
 def store_result(
-    a: Args, rows: Packed, column: tl.tensor, out: tl.tensor, lse: tl.tensor, B: tl.constexpr
+    a: Args, rows: PackedRows, column: tl.tensor, out: tl.tensor, lse: tl.tensor, B: tl.constexpr
 ) -> None:
     target = row_pointers(a.out, rows, B.out_type, B.out_alignment)[:, None] + column[None, :]
     tl.store(target, out.to(B.out_type), rows.real[:, None] & (column < B.value_size)[None, :])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from pagefill.backends.triton.device.args import Args, number_at
-from pagefill.backends.triton.device.keys import Places, load_keys, load_scales
+from pagefill.backends.triton.device.keys import KeyLocations, load_keys, load_scales
 from pagefill.backends.triton.device.row_mask import key_positions, row_positions
-from pagefill.backends.triton.device.rows import Item, Packed, load_queries
+from pagefill.backends.triton.device.rows import Item, PackedRows, load_queries
 from pagefill.jit.triton_language import inline
 from pagefill.planner.stages.words import RECORD
 
@@ -26,7 +26,7 @@ class Queries(NamedTuple):
 
 
 @inline
-def open_queries(a: Args, item: Item, rows: Packed, B: tl.constexpr) -> Queries:
+def prepare_queries(a: Args, item: Item, rows: PackedRows, B: tl.constexpr) -> Queries:
     main = load_queries(a, rows, 0, B.main_width, B)
     rest = load_queries(a, rows, B.main_width, B.rest_width, B) if B.rest_width > 0 else main
     attends = item.kv_len > 0  # padding rows have neither scales nor slopes
@@ -44,16 +44,22 @@ def open_queries(a: Args, item: Item, rows: Packed, B: tl.constexpr) -> Queries:
 
 @inline
 def score(
-    a: Args, item: Item, q: Queries, tile: tl.tensor, places: Places, seen: tl.tensor, B: tl.constexpr
+    a: Args,
+    item: Item,
+    q: Queries,
+    tile: tl.tensor,
+    locations: KeyLocations,
+    seen: tl.tensor,
+    B: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, keys]`, short of `multiplier`."""
-    keys = load_keys(a, item, places, seen, 0, B.main_width, B)
+    keys = load_keys(a, item, locations, seen, 0, B.main_width, B)
     s = tl.dot(q.main, tl.trans(keys), input_precision="ieee")
     if B.rest_width > 0:
-        rest = load_keys(a, item, places, seen, B.main_width, B.rest_width, B)
+        rest = load_keys(a, item, locations, seen, B.main_width, B.rest_width, B)
         s = tl.dot(q.rest, tl.trans(rest), s, input_precision="ieee")
     if B.k_scale == "token":
-        s *= load_scales(a.k_scale, item, places, seen, B)[None, :]
+        s *= load_scales(a.k_scale, item, locations, seen, B)[None, :]
     if B.capped:
         s = tanh(s * q.factor[:, None], B)
     if not B.scales_late:

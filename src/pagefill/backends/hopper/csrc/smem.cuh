@@ -1,4 +1,4 @@
-// Shared memory: the rings through which the producer feeds the consumers.
+// Shared memory: the ring buffers of the pipeline from the producer to the consumers.
 #pragma once
 #include "plan.cuh"
 #include "ptx.cuh"
@@ -11,7 +11,7 @@ DEVICE u32 shared_base() {
   return __cvta_generic_to_shared(shared_memory);
 }
 
-// A cursor on DEPTH stages, each with a barrier for "full", at which the four warps that fill it arrive, and one for
+// A cursor on DEPTH stages, each with an mbarrier for "full", at which the four warps that fill it arrive, and one for
 // "empty", at which each of the READERS warps does. A ring starts where the one BEFORE it ends.
 template <class Before, int STAGE_BYTES, int DEPTH, int READERS = 4 * CONSUMERS>
 struct Ring {
@@ -20,69 +20,73 @@ struct Ring {
   u32 stage = 0, parity = 0;
 
   static DEVICE void init() {
-    UNROLL for (int i = 0; i < 2 * DEPTH; i++) init_barrier(shared_base() + BARRIERS + i * 8, i % 2 ? READERS : 4);
+    UNROLL for (int i = 0; i < 2 * DEPTH; i++) mbarrier_init(shared_base() + BARRIERS + i * 8, i % 2 ? READERS : 4);
   }
   DEVICE u32 tile() const { return shared_base() + Before::END + stage * STAGE_BYTES; }
   DEVICE u32 full() const { return shared_base() + BARRIERS + stage * 16; }
   DEVICE u32 empty() const { return full() + 8; }
 
-  DEVICE void await_full() const { await_phase(full(), parity); }
-  DEVICE void await_full_after(float x) const { await_phase_after(full(), parity, x); }
-  DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
+  DEVICE void wait_full() const { mbarrier_wait(full(), parity); }
+  DEVICE void wait_full_after(float x) const { mbarrier_wait_after(full(), parity, x); }
+  DEVICE void wait_empty() const { mbarrier_wait(empty(), parity ^ 1); }
   DEVICE void advance() {
     const bool wraps = DEPTH == 1 || int(stage) == DEPTH - 1;
-    stage = wraps ? 0 : stage + 1, parity ^= wraps;
+    stage = wraps ? 0 : stage + 1;
+    parity ^= wraps;
   }
   DEVICE Ring next() const {
     Ring ahead = *this;
     ahead.advance();
     return ahead;
   }
-  // Every lane's reads must be over: the tensor cores' are once awaited, ordinary ones after a __syncwarp.
-  DEVICE void release() { release_if(true), advance(); }
+  // Every lane's reads must be over: the tensor cores' are once waited for, ordinary ones after a __syncwarp.
+  DEVICE void release() {
+    release_if(true);
+    advance();
+  }
   DEVICE void release_if(bool wanted) const { arrive_if(wanted && lane() == 0, empty()); }
 };
 
 template <class First, class Second>
-DEVICE void await_both(const First& first, const Second& second) {
-  await_phases(first.full(), first.parity, second.full(), second.parity);
+DEVICE void wait_both_full(const First& first, const Second& second) {
+  mbarrier_wait_both(first.full(), first.parity, second.full(), second.parity);
 }
 
 // What consumers need to know of each key of a tile, beyond K and V.
-struct Notes {
-  static constexpr int K_SCALES = 0, V_SCALES = KEYED_K * TILE_KEYS * 4;
-  static constexpr int POSITIONS = V_SCALES + KEYED_V * TILE_KEYS * 4;
-  static constexpr int BYTES = POSITIONS + KEYED_POSITIONS * TILE_KEYS * 4;
+struct KeyMetadata {
+  static constexpr int K_SCALES = 0, V_SCALES = K_SCALE_PER_KEY * TILE_KEYS * 4;
+  static constexpr int POSITIONS = V_SCALES + V_SCALE_PER_KEY * TILE_KEYS * 4;
+  static constexpr int BYTES = POSITIONS + POSITION_PER_KEY * TILE_KEYS * 4;
 };
 
-struct Nothing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };
+struct NoRing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };
 template <class Tile> constexpr int stage_bytes = round_up(Tile::BYTES, 1024);  // a swizzle repeats every KiB
 
-// What one consumer hands the other in relayed.cuh: for each thread, its weights and a number for each row.
-constexpr int RELAY_BYTES = 128 * (TILE_KEYS + 8);
-constexpr int SCORERS = RELAYS ? 4 : 4 * CONSUMERS;  // warps
+// What one consumer hands the other in mainloop_wide.cuh: for each thread, its P and a number for each row.
+constexpr int HANDOFF_BYTES = 128 * (TILE_KEYS + 8);
+constexpr int SOFTMAX_WARPS = WIDE_LOOP ? 4 : 4 * CONSUMERS;  // warps
 
-using QueryRing = Ring<Nothing, stage_bytes<QueryTile>, 1>;
-using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES, LATENT ? 4 * CONSUMERS : SCORERS>;
+using QueryRing = Ring<NoRing, stage_bytes<QueryTile>, 1>;
+using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES, LATENT ? 4 * CONSUMERS : SOFTMAX_WARPS>;
 using StoredKeyRing = Ring<KeyRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? 2 : 0, 4>;
 using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVERTS_VALUES ? 2 : 0, 4>;
 using OwnValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, LATENT ? 0 : STAGES>;
 using ValueRing = Choose<LATENT, KeyRing, OwnValueRing>;
-using RelayRing = Ring<OwnValueRing, RELAY_BYTES, RELAYS, 4>;
-using NoteRing = Ring<RelayRing, Notes::BYTES, HAS_NOTES ? 2 : 0, SCORERS>;
+using HandoffRing = Ring<OwnValueRing, HANDOFF_BYTES, WIDE_LOOP, 4>;
+using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, HAS_METADATA ? 2 : 0, SOFTMAX_WARPS>;
 
-// A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has sent
+// A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has loaded
 // the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.
-constexpr int ITEMS = round_up(NoteRing::END, 16), ITEM_SLOTS = 4;
+constexpr int ITEMS = round_up(MetadataRing::END, 16), ITEM_SLOTS = 4;
 DEVICE Item& item_slot(u32 n) { return in_shared<Item>(shared_base() + ITEMS + n % ITEM_SLOTS * sizeof(Item)); }
 
 // How many key tiles the block has had in all, once that is known; -1 until then.
-constexpr int TILES_SENT = ITEMS + ITEM_SLOTS * sizeof(Item);
-DEVICE volatile int& tiles_sent() { return in_shared<int>(shared_base() + TILES_SENT); }
+constexpr int TILES_LOADED = ITEMS + ITEM_SLOTS * sizeof(Item);
+DEVICE volatile int& tiles_loaded() { return in_shared<int>(shared_base() + TILES_LOADED); }
 
-constexpr int FACTORS = TILES_SENT + 4, FACTORS_BYTES = CONSUMERS == 3 ? TILE_ROWS * 4 : 0;  // see scores.cuh
+constexpr int FACTORS = TILES_LOADED + 4, FACTORS_BYTES = CONSUMERS == 3 ? TILE_ROWS * 4 : 0;  // see scores.cuh
 
-static_assert(FACTORS + FACTORS_BYTES <= NoteRing::BARRIERS, "the tiles do not fit in shared memory");
+static_assert(FACTORS + FACTORS_BYTES <= MetadataRing::BARRIERS, "the tiles do not fit in shared memory");
 
 DEVICE void fill_ones() {
   constexpr u32 FOUR_ONES = 0x38383838, OWNERS = VALUE_WIDTH / OWN_WIDTH;
@@ -99,10 +103,15 @@ DEVICE void init_shared() {
     for (int at = threadIdx.x * 16; at < StoredKeyRing::END; at += THREADS * 16) store_chunk(shared_base() + at, {});
   if constexpr (ONES) fill_ones();
   if (threadIdx.x == THREADS - 1) {
-    QueryRing::init(), KeyRing::init(), OwnValueRing::init(), RelayRing::init();
-    StoredKeyRing::init(), StoredValueRing::init(), NoteRing::init();
-    tiles_sent() = -1;
+    QueryRing::init();
+    KeyRing::init();
+    OwnValueRing::init();
+    HandoffRing::init();
+    StoredKeyRing::init();
+    StoredValueRing::init();
+    MetadataRing::init();
+    tiles_loaded() = -1;
   }
-  fence_for_tensor_cores();
+  fence_async_proxy();
   __syncthreads();
 }
