@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import pkgutil
 
+import pagefill
 from pagefill import cli
 from pagefill.api.explain import Explanation
 
@@ -21,8 +22,8 @@ def public_modules():
 
 
 def public_objects():
-    """By dotted name: each module's `__all__`, and the attributes of those that are classes."""
-    objects = {}
+    """By dotted name: the version, each module's `__all__`, and the attributes of those that are classes."""
+    objects = {"pagefill.__version__": pagefill.__version__}
     for module in map(importlib.import_module, public_modules()):
         for name in module.__all__:
             value = objects[f"{module.__name__}.{name}"] = getattr(module, name)

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import pagefill
+
 ROOT = Path(__file__).parents[1]
 LITTER = shutil.ignore_patterns("__pycache__", "*.egg-info")
 
@@ -40,6 +42,11 @@ def test_every_source_is_inside(built):
     sources = files(project / "src/pagefill")
     assert Path("backends/hopper/csrc/attend.cu") in sources
     assert sources - files(site / "pagefill") == set()
+
+
+def test_the_wheel_has_the_packages_version(built):
+    (wheel,) = importlib.metadata.distributions(path=[str(built[1])])
+    assert wheel.version == pagefill.__version__
 
 
 def test_a_plain_install_leaves_the_gpus_packages_to_torch(built):

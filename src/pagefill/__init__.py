@@ -1,4 +1,7 @@
-"""Prefill attention read straight from an LLM server's paged KV cache. Only `__all__` is public."""
+"""Prefill attention read straight from an LLM server's paged KV cache.
+
+Only `__all__` and `__version__` are public.
+"""
 
 from pagefill.api.attention import attention
 from pagefill.api.explain import explain
@@ -9,4 +12,5 @@ from pagefill.errors import PagefillError
 from pagefill.spec.batch import Batch
 from pagefill.spec.cache import vectorized_view
 
+__version__ = "0.1.0"
 __all__ = ["Batch", "PagefillError", "attention", "explain", "gather", "merge", "vectorized_view", "write_kv"]
