@@ -14,7 +14,7 @@ PACKAGES = ["pagefill.compat", *["pagefill.engines"] * bool(importlib.util.find_
 
 
 def public_modules():
-    yield from ("pagefill", "pagefill.reference")
+    yield from ("pagefill", "pagefill.reference", "pagefill.compat.flash_attn.bert_padding")
     for package in PACKAGES:
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
             if not module.name.startswith("_"):

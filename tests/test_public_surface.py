@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 
 import pytest
+import torch
 
 import pagefill
 from public_surface import PACKAGES, surface
@@ -18,7 +19,8 @@ def breaks(old, new):
     """What a caller of the `old` form would trip over in the `new` one."""
     if not old.startswith("("):
         return sorted(set(old.split()) - set(new.split()))
-    before, after = (inspect.signature(eval(f"lambda {form[1:-1]}: None")).parameters for form in (old, new))
+    functions = (eval(f"lambda {form[1:-1]}: None", {"torch": torch}) for form in (old, new))
+    before, after = (inspect.signature(function).parameters for function in functions)
     changed = [name for name in before if after.get(name) != before[name]]
     placed = (name for name in before if before[name].kind == inspect.Parameter.POSITIONAL_OR_KEYWORD)
     moved = [name for name, there in zip(placed, after, strict=False) if name != there]

@@ -100,10 +100,10 @@ def test_options_and_lse(backend):
     torch.testing.assert_close(lse, expected.t().float(), rtol=1e-3, atol=5e-3)
 
 
-def test_right_bound_that_reaches_the_longest_request_is_lifted():
+def test_a_window_holds_as_given_whatever_the_longest_request():
     call = Call(requests=[(12, 3)])
-    call.assert_matches(call(window_size=(-1, 2)), causal=False, window=(-1, 2))
-    call.assert_matches(call(window_size=(-1, 3)), causal=False)
+    for right in (2, 3, 5):
+        call.assert_matches(call(window_size=torch.tensor([-1, right])), causal=False, window=(-1, right))
 
 
 def test_longest_lengths_as_tensors_are_never_read():

@@ -9,7 +9,7 @@ import torch
 
 from compat_support import HEADS, Q_HEADS, SIZE, Ragged
 from pagefill import PagefillError
-from pagefill.compat import aiter, flash_attn, flash_attn_3, flashinfer
+from pagefill.compat import aiter, flash_attn, flash_attn_3, flashinfer, sgl_flash_attn, vllm_flash_attn
 
 Paged, Dense = flashinfer.BatchPrefillWithPagedKVCacheWrapper, flashinfer.BatchPrefillWithRaggedKVCacheWrapper
 REQUESTS = [(2, 20), (2, 2), (2, 35)]
@@ -17,8 +17,10 @@ REQUESTS = [(2, 20), (2, 2), (2, 35)]
 UNREAD = """
     max_seqlen_q max_seqlen_k deterministic pack_gqa scheduler_metadata rotary_interleaved enable_pdl
     use_fp16_qk_reduction non_blocking rope_scale rope_theta max_token_per_sequence max_sequence_kv
-    uniform_q_len qo_indptr_cpu kv_indptr_cpu mask_indptr_buf max_total_num_rows args
+    uniform_q_len qo_indptr_cpu kv_indptr_cpu mask_indptr_buf max_total_num_rows args max_seqlen
+    rotary_seqlens use_tensor_cores fa_version ver cp_tot_seqused_k
 """.split()  # noqa: SIM905
+ANY_LAST_AXIS = ("v", "paged_kv_indices", "indices", "qkv")
 TENSOR_FAULTS = {
     "more axes": lambda x: x[None, None, None].expand(2, 1, 1, *x.shape),
     "no axes": lambda x: x.flatten()[0],
@@ -76,6 +78,46 @@ def fa3_append(r):
         "cu_seqlens_q": r.cu_q,
         "cu_seqlens_k_new": r.cu_q.clone(),
     }
+
+
+def fa2_packed(r):
+    qkv = torch.ones(3, 2, 3, HEADS, SIZE)
+    return flash_attn.flash_attn_qkvpacked_func, {"qkv": qkv}
+
+
+def fa2_varlen_packed(r):
+    given = varlen(r)
+    given["kv"] = torch.stack([given.pop("k"), given.pop("v")], 1)
+    return flash_attn.flash_attn_varlen_kvpacked_func, given
+
+
+def fa3_rectangular(r):
+    k, v = r.k.new_ones(2, 3, 9, HEADS, SIZE)
+    q = r.q.unflatten(0, (3, 2))
+    return flash_attn_3.flash_attn_func, {"q": q, "k": k, "v": v, "qv": q}, "num_splits", *descales()
+
+
+def fa3_varlen_in_chunks(r):
+    given = varlen(r) | {"seqused_q": r.integers([2, 1, 0]), "attention_chunk": 8}
+    return flash_attn_3.flash_attn_varlen_func, given, "num_splits"
+
+
+def fa3_rotate_and_append(r):
+    given = appending(r) | {"page_table": r.table.flip(0), "cache_batch_idx": r.integers([2, 1, 0])}
+    given |= {"rotary_cos": torch.ones(40, 8), "rotary_sin": torch.ones(40, 8), "rotary_seqlens": r.lens - 2}
+    given |= {"cache_leftpad": r.integers([3, 0, 17])}
+    return flash_attn_3.flash_attn_with_kvcache, given
+
+
+def vllm_paged(r):
+    given = varlen(r) | {"k": r.k_cache, "v": r.v_cache, "cu_seqlens_k": None, "block_table": r.table}
+    given |= {"seqused_k": r.lens, "out": torch.zeros_like(r.q), "s_aux": torch.ones(Q_HEADS)}
+    return vllm_flash_attn.flash_attn_varlen_func, given, "cu_seqlens_k", *descales()
+
+
+def sgl_append(r):
+    given = appending(r) | {"page_table": r.table, "sinks": torch.ones(Q_HEADS)}
+    return sgl_flash_attn.flash_attn_with_kvcache, given | {"out": torch.zeros_like(given["q"])}, *descales()
 
 
 def aiter_page_list(r):
@@ -137,6 +179,43 @@ def running(kind, r):
     return plan.__self__.run, {"q": r.q} | keys | results
 
 
+def decode_wrapper(r):
+    made = making(Paged, r)[1]
+    r.buffers = [made[f"paged_kv_{name}_buf"] for name in ("indptr", "indices", "last_page_len")]
+    return flashinfer.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(r.q, *r.buffers)
+
+
+def planning_decode(r):
+    given = {"indptr": r.indptr, "indices": r.indices, "last_page_len": r.last, "page_size": r.page}
+    given |= {"num_qo_heads": Q_HEADS, "num_kv_heads": HEADS, "head_dim": SIZE, "q_data_type": "bfloat16"}
+    return decode_wrapper(r).plan, given | {"q_len_per_req": 2}, "has_sinks"
+
+
+def running_decode(r):
+    plan, given, _ = planning_decode(r)
+    plan(**given)
+    return plan.__self__.run, running(Paged, r)[1]
+
+
+def single_prefill(r):
+    given = {"q": r.q, "k": r.k, "v": r.v, "custom_mask": torch.ones(6, 57, dtype=torch.bool)}
+    return flashinfer.single_prefill_with_kv_cache, given, "backend"
+
+
+def single_decode(r):
+    return flashinfer.single_decode_with_kv_cache, {"q": r.q[0], "k": r.k, "v": r.v}
+
+
+def merging_in_place(r):
+    lse, mask = torch.zeros(r.q.shape[:2]), torch.ones(6, dtype=torch.bool)
+    given = {"v": r.q.clone(), "s": lse.clone(), "v_other": r.q, "s_other": lse, "mask": mask}
+    return flashinfer.merge_state_in_place, given
+
+
+def merging_many(r):
+    return flashinfer.merge_states, {"v": r.q.unflatten(0, (3, 2)), "s": torch.zeros(3, 2, Q_HEADS)}
+
+
 def merging(r):
     lse = torch.zeros(r.q.shape[:2])
     return flashinfer.merge_state, {"v_a": r.q, "s_a": lse, "v_b": r.q, "s_b": lse}
@@ -164,7 +243,9 @@ def flashinfer_append(r):
 
 WITH_TABLES = [fa2_varlen, fa2_varlen_paged, fa2_append, fa2_append_to_rows, fa3_varlen, fa3_append]
 WITH_TABLES += [aiter_page_list, aiter_block_table, flashinfer_append]
-ALL = [*WITH_TABLES, merging, counting, locating]
+WITH_TABLES += [fa3_varlen_in_chunks, fa3_rotate_and_append, vllm_paged, sgl_append]
+ALL = [*WITH_TABLES, fa2_packed, fa2_varlen_packed, fa3_rectangular, merging, merging_in_place, merging_many]
+ALL += [counting, locating, planning_decode, running_decode, single_prefill, single_decode]
 ALL += [case for step in (making, planning, running) for case in for_each_wrapper(step)]
 
 
@@ -211,7 +292,7 @@ def test_a_bad_tensor(make):
     for name in call.names:
         if isinstance(good := call.given.get(name), torch.Tensor):
             for fault, spoil in TENSOR_FAULTS.items():
-                if fault == "cut short" and (name in ("v", "paged_kv_indices") or name.endswith("_buf")):
+                if fault == "cut short" and (name in ANY_LAST_AXIS or name.endswith("_buf")):
                     continue  # V has a head size of its own, and the others are judged by a later call
                 text = call.refusal(**{name: spoil(good)})
                 # Of two tensors that disagree, either may be named.
@@ -245,6 +326,10 @@ def test_any_table_entry_runs_or_is_refused(make):
         (fa3_append, "cu_seqlens_q", 3, 7),
         (fa3_append, "cu_seqlens_k_new", 3, 7),
         (fa3_append, "cu_seqlens_k_new", 1, 5),
+        (fa3_rotate_and_append, "cache_batch_idx", 0, 3),
+        (fa3_rotate_and_append, "cache_leftpad", 1, 1),
+        (fa3_rotate_and_append, "rotary_seqlens", 2, 39),
+        (fa3_varlen_in_chunks, "seqused_q", 1, 3),
         (flashinfer_append, "kv_indices", 5, 2**60),
         (aiter_page_list, "kv_last_page_lens", 0, 17),
     ],
@@ -270,6 +355,35 @@ def test_a_packed_mask_must_cover_every_request(make):
         .refusal(packed_custom_mask=torch.zeros(14, dtype=torch.uint8))
         .startswith("packed_custom_mask ")
     )
+
+
+@pytest.mark.parametrize(
+    "owner",
+    [aiter, flash_attn, flash_attn.bert_padding, flash_attn_3, sgl_flash_attn, vllm_flash_attn, flashinfer,
+     flashinfer.prefill, flashinfer.decode, Paged(torch.empty(0))],
+)  # fmt: skip
+def test_a_missing_name_is_an_attribute_error_that_points_to_the_manual(owner):
+    with pytest.raises(AttributeError, match=r"'novelty'.*docs/drop-ins\.md"):
+        _ = owner.novelty
+
+
+@pytest.mark.parametrize("make", ALL)
+def test_a_missing_keyword_is_a_type_error_that_points_to_the_manual(make):
+    with pytest.raises(
+        TypeError, match=r"unexpected keyword argument 'novelty'[^;]*; [^;]*docs/drop-ins\.md[^;]*$"
+    ):
+        Call(make).refusal(novelty=1)
+
+
+@pytest.mark.parametrize("name", ["cache_batch_idx", "cache_leftpad", "rotary_seqlens"])
+def test_without_checks_a_bad_entry_spoils_only_its_request(name, gpu):
+    r = Ragged(gpu, REQUESTS, spare=1.0)
+    function, given = fa3_rotate_and_append(r)
+    given = {name: value.to(gpu) for name, value in given.items()}
+    given[name][1] = 99
+    before = r.k_cache[r.table[1, 0]].clone()
+    assert function(**given).isnan().flatten(1).all(1).tolist() == [False, True, False]
+    assert torch.equal(r.k_cache[r.table[1, 0]], before)
 
 
 def test_without_checks_bad_bounds_of_new_keys_write_nothing_and_give_nan(gpu):

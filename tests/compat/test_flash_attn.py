@@ -1,5 +1,6 @@
 """The drop-ins for FlashAttention 2 and 3: their signatures, their conventions, and what they refuse."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -156,6 +157,81 @@ def test_a_models_window_holds_exactly_its_keys(fa):
 
 
 @both
+def test_a_window_holds_as_given_whatever_the_longest_request(fa):
+    r = Ragged("cpu", [(200, 30)])
+    r.check(varlen(fa, r, window_size=(10, 50)), window=(10, 50))
+
+
+@both
+@pytest.mark.parametrize(
+    "window", [torch.tensor([20, -1]), tuple(torch.tensor([20, -1])), np.array([20, -1]), [20, -7]]
+)
+def test_options_may_be_whatever_the_peers_bindings_take(fa, window):
+    r = Ragged("cpu", EVEN)
+    theirs = {"window_size": window, "softmax_scale": torch.tensor(0.25), "causal": np.True_}
+    for call in (varlen, with_kvcache):
+        r.check(call(fa, r, **theirs).view(r.q.shape), window=(20, -1), scale=0.25, causal=True)
+
+
+def test_arguments_that_matter_only_beside_another_are_accepted_alone():
+    r = Ragged("cpu", EVEN)
+    r.check(with_kvcache(fa3, r, cu_seqlens_k_new=r.cu_k, rotary_seqlens=r.lens).flatten(0, 1))
+
+
+def test_lse_under_causal_alibi_goes_by_distance():
+    r, slopes = Ragged("cpu"), torch.linspace(0.01, 0.2, Q_HEADS)
+    out, lse, _ = varlen(fa2, r, causal=True, alibi_slopes=slopes, return_attn_probs=True)
+    r.check(out, lse.t(), causal=True, alibi_slopes=slopes)
+
+
+@both
+@on_each_device
+@pytest.mark.parametrize(("theirs", "ours"), OPTIONS)
+def test_rectangular_and_packed_forms(fa, device, theirs, ours):
+    r = Ragged(device, [(19, 19)] * 3)
+    q, k, v = (x.unflatten(0, (3, -1)) for x in (r.q, r.k, r.v))
+    results = [fa.flash_attn_func(q, k, v, **theirs, return_attn_probs=True)]
+    qkv = torch.stack([q, *(x.repeat_interleave(Q_HEADS // HEADS, 2) for x in (k, v))], 2)
+    results.append(fa.flash_attn_qkvpacked_func(qkv, **theirs, return_attn_probs=True))
+    if fa is fa2:
+        kv = torch.stack([k, v], 2)
+        results.append(fa.flash_attn_kvpacked_func(q, kv, **theirs, return_attn_probs=True))
+        r.check(
+            fa.flash_attn_varlen_kvpacked_func(r.q, kv.flatten(0, 1), r.cu_q, r.cu_k, 19, 19, **theirs),
+            **ours,
+        )
+        r.check(fa.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), r.cu_q, 19, **theirs), **ours)
+    else:
+        by_heads = torch.cat([q, k, v], 2)
+        results.append(
+            fa.flash_attn_qkvpacked_func(by_heads, **theirs, num_heads_q=Q_HEADS, return_attn_probs=True)
+        )
+    for out, lse, *rest in results:
+        assert (out.shape, len(rest)) == (q.shape, int(fa is fa2))
+        r.check(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), **ours)
+
+
+def test_padding_goes_and_comes_back():
+    states, mask = torch.arange(1.0, 25).view(2, 4, 3), torch.tensor([[0, 1, 1, 0], [1, 1, 1, 0]])
+    unused = torch.tensor([[0, 0, 0, 1], [0, 0, 0, 0]])
+    rows, indices, bounds, longest, used = fa2.bert_padding.unpad_input(states, mask, unused)
+    assert (indices.tolist(), bounds.tolist(), longest, used.tolist()) == (
+        [1, 2, 3, 4, 5, 6],
+        [0, 3, 6],
+        3,
+        [2, 3],
+    )
+    assert bounds.dtype == used.dtype == torch.int32
+    assert torch.equal(fa2.bert_padding.index_first_axis(states.flatten(0, 1), indices), rows)
+    assert torch.equal(fa2.bert_padding.pad_input(rows, indices, 2, 4), states * (mask + unused)[..., None])
+    lens = torch.tensor([[2, 1, 0, 0], [4, 0, 0, 0]])
+    _, indices, bounds, longest = fa2.bert_padding.unpad_input_for_concatenated_sequences(states, lens)
+    assert (indices.tolist(), bounds.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 2, 3, 7], 4)
+    with pytest.raises(PagefillError, match=r"^attention_mask "):
+        fa2.bert_padding.unpad_input(states, mask.t())
+
+
+@both
 def test_longest_lengths_are_never_read(fa):
     r = Ragged("cpu")
     r.longest = [torch.tensor(n).as_subclass(Unreadable) for n in r.longest]
@@ -182,12 +258,9 @@ ONE = torch.ones(1)
         (fa2, varlen, "dropout_p", 0.1),
         (fa2, varlen, "window_size", 5),
         *[(fa3, varlen, name, ONE) for name in ("seqused_q", "seqused_k", "qv", "k_descale")],
-        *[
-            (fa3, call, name, 8)
-            for call in (varlen, with_kvcache)
-            for name in ("attention_chunk", "sm_margin")
-        ],
-        *[(fa3, with_kvcache, name, ONE) for name in ("qv", "rotary_seqlens", "page_table")],
+        *[(fa3, call, "sm_margin", 8) for call in (varlen, with_kvcache)],
+        (fa3, varlen, "attention_chunk", -8),
+        *[(fa3, with_kvcache, name, ONE) for name in ("qv", "page_table")],
         *[
             (fa, with_kvcache, name, ONE)
             for fa in (fa2, fa3)

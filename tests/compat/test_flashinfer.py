@@ -32,9 +32,9 @@ def planned(kind, r, wrapper=None, **keywords):
     return wrapper
 
 
-def run(wrapper, r, **keywords):
+def run(wrapper, r, *scales, **keywords):
     keys = [(r.k_cache, r.v_cache)] if isinstance(wrapper, Paged) else [r.k, r.v]
-    return wrapper.run(r.q, *keys, **keywords)
+    return wrapper.run(r.q, *keys, *scales, **keywords)
 
 
 def graph_wrapper(kind, r):
@@ -112,6 +112,49 @@ def test_masks_replace_causal(kind, device):
 
 @both
 @on_each_device
+def test_a_mask_with_axes_must_have_no_padding(kind, device):
+    r = Ragged(device, [(20, 20), (37, 37)])
+    for shape in ((2, 37, 37), (57, 37), (2, 37 * 37), (29, 61)):
+        with pytest.raises(PagefillError, match=r"^custom_mask .*no padding"):
+            planned(kind, r, custom_mask=torch.ones(shape, dtype=torch.bool, device=device))
+    r = Ragged(device, [(3, 20)] * 2)
+    mask = (torch.arange(120, device=device) % 7 > 2).view(2, 3, 20)
+    for shaped in (mask, mask.flatten(0, 1), mask.flatten(1)):
+        r.check(run(planned(kind, r, custom_mask=shaped), r), mask=mask.flatten())
+    with pytest.raises(PagefillError, match=r"^custom_mask "):
+        planned(kind, r, custom_mask=mask.mT)
+
+
+@both
+@on_each_device
+def test_fp8_scales_by_position(kind, device):
+    r = Ragged(device, dtype=FP8)
+    scales = {
+        f"{name}_scale": torch.linspace(0.25, 0.75, heads, device=device)
+        for name, heads in zip("qkv", (Q_HEADS, HEADS, HEADS), strict=True)
+    }
+    wrapper = planned(kind, r, o_data_type="float16")
+    r.check(run(wrapper, r, *scales.values()), **scales)
+    with pytest.raises(PagefillError, match=r"^k_scale came by position"):
+        run(wrapper, r, *scales.values(), k_scale=2.0)
+    with pytest.raises(PagefillError, match=r"^args "):
+        run(wrapper, r, 1.0)
+
+
+@both
+def test_forward_replaces_the_plans_options(kind):
+    r = Ragged("cpu")
+    wrapper = planned(kind, r, causal=True, sm_scale=0.05)
+    keys = [(r.k_cache, r.v_cache)] if kind is Paged else [r.k, r.v]
+    r.check(wrapper.forward(r.q, *keys, window_left=9), window=(9, -1))
+    out, lse = wrapper.forward_return_lse(r.q, *keys, True, logits_soft_cap=1.5)
+    wrapper.end_forward()
+    r.check(out, lse * LN2, causal=True, softcap=1.5)
+    assert torch.equal(run(wrapper, r), out)
+
+
+@both
+@on_each_device
 def test_scales_over_fp8(kind, device):
     r = Ragged(device, dtype=FP8)
     scales = {"q_scale": 0.75, "k_scale": 0.25, "v_scale": 0.5}
@@ -183,6 +226,16 @@ def test_merged_halves_equal_one_pass(device):
     halves = [run(planned(Paged, r, custom_mask=mask), r, return_lse=True) for mask in (odd, ~odd)]
     out, lse = flashinfer.merge_state(*halves[0], *halves[1])
     r.check(out, lse * LN2, roundings=2)
+    out, lse = flashinfer.merge_states(*(torch.stack(parts, 1) for parts in zip(*halves, strict=True)))
+    r.check(out, lse * LN2, roundings=2)
+
+    (v, s), marked = (x.clone() for x in halves[0]), torch.arange(len(r.q), device=device) % 3 == 0
+    flashinfer.merge_state_in_place(v, s, *halves[1], marked)
+    assert torch.equal(v[~marked], halves[0][0][~marked]) and torch.equal(s[~marked], halves[0][1][~marked])
+    flashinfer.merge_state_in_place(v, s, *halves[1], ~marked)
+    r.check(v, s * LN2, roundings=2)
+    flashinfer.merge_state_in_place(*halves[0], *halves[1])
+    assert torch.equal(halves[0][0], v)
 
 
 def test_lse_from_flash_attention_merges_with_flashinfers():

@@ -2,12 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from pagefill.errors import PagefillError, error_about, refusal, require_number, shown
+import numpy as np
+import torch
+
+from pagefill.errors import PagefillError, error_about, refusal, require_integer, require_number, shown
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Window = Sequence[int] | torch.Tensor
+
+_MANUAL = "pagefill's drop-ins lack it, and docs/drop-ins.md lists what they have"
 
 
 def rename(error: PagefillError, names: Mapping[str, str]) -> None:
@@ -29,10 +35,19 @@ def peer_names(**names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             except PagefillError as error:
                 rename(error, names)
                 raise
+            except TypeError as error:  # Python's words stay, since clients probe for keywords by them
+                if f"{function.__name__}() got an unexpected keyword argument" in str(error):
+                    error.args = (f"{error}; {_MANUAL}",)
+                raise
 
         return call
 
     return decorate
+
+
+def missing_name(owner: str, name: str) -> NoReturn:
+    """For a `__getattr__`. Clients probe for names, so this is no PagefillError."""
+    raise AttributeError(f"{owner} has no attribute {name!r}; {_MANUAL}")
 
 
 def refuse_given(**arguments: object) -> None:
@@ -43,17 +58,26 @@ def refuse_given(**arguments: object) -> None:
 
 
 def refuse_dropout(dropout_p: float) -> None:
-    if require_number("dropout_p", dropout_p) != 0:
+    if require_number("dropout_p", plain(dropout_p)) != 0:
         raise refusal("dropout_p", dropout_p, "0, since pagefill is for inference")
 
 
-def window_of(window_size: Sequence[int], max_seqlen_k: object = None) -> tuple[int, int]:
-    if not isinstance(window_size, Sequence) or len(window_size) != 2:
+def plain(value: Any) -> Any:
+    """A number or flag as Python's own. The peers' bindings also take NumPy's, and tensors with no axes."""
+    if value is None or isinstance(value, (int, float)):
+        return value
+    return value.item() if isinstance(value, (torch.Tensor, np.generic)) and value.ndim == 0 else value
+
+
+def window_of(window_size: Window) -> tuple[int, int]:
+    """Any negative side is no bound."""
+    is_array = isinstance(window_size, (torch.Tensor, np.ndarray)) and window_size.shape == (2,)
+    if not (is_array or (isinstance(window_size, Sequence) and len(window_size) == 2)):
         raise refusal("window_size", shown(window_size), "(left, right), each a count of keys or -1")
     left, right = window_size
-    # AITER and FlashAttention-2 lift a bound that reaches max_seqlen_k. That shows only on the right, and
-    # only for queries that sit before the first key. The left one stays, so that a layer needs one build
-    # whatever the lengths.
-    if isinstance(max_seqlen_k, int) and isinstance(right, int) and right >= max_seqlen_k:
-        right = -1
-    return left, right
+    return _side("window_size[0]", left), _side("window_size[1]", right)
+
+
+def _side(name: str, side: Any) -> int:
+    side = plain(side)
+    return -1 if isinstance(side, int) and side < 0 else require_integer(name, side, -1)

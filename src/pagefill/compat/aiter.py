@@ -1,15 +1,16 @@
 """AITER's paged prefill, `aiter.mha_batch_prefill_func`, on any of pagefill's backends."""
 
-from collections.abc import Sequence
+import functools
 
 import torch
 
 import pagefill
-from pagefill.compat._shared import peer_names, refuse_dropout, window_of
+from pagefill.compat._shared import Window, missing_name, peer_names, plain, refuse_dropout, window_of
 from pagefill.errors import PagefillError, refusal, require_flag, require_number, require_tensor, shown
 from pagefill.spec.cache import FP8, Cache, describe_cache
 
 __all__ = ["mha_batch_prefill_func"]
+__getattr__ = functools.partial(missing_name, __name__)
 
 
 @peer_names(
@@ -40,7 +41,7 @@ def mha_batch_prefill_func(
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -97,11 +98,11 @@ def mha_batch_prefill_func(
         k,
         v,
         batch,
-        causal=causal,
-        scale=softmax_scale,
-        window=window_of(window_size, max_seqlen_k),
+        causal=plain(causal),
+        scale=plain(softmax_scale),
+        window=window_of(window_size),
         sink_tokens=sink_size,
-        softcap=require_number("logits_soft_cap", logits_soft_cap) or None,
+        softcap=require_number("logits_soft_cap", plain(logits_soft_cap)) or None,
         sink_logits=sink_ptr,
         alibi_slopes=alibi_slopes,
         q_scale=q_descale,

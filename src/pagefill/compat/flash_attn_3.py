@@ -1,32 +1,86 @@
 """FlashAttention-3's inference calls, from `flash_attn_interface`, on any of pagefill's backends."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
 
 import torch
 
-import pagefill
-from pagefill.compat._flash import (
-    CACHE_NAMES,
-    VARLEN_NAMES,
-    Rows,
-    attend_to_cache,
-    heads_first,
-    new_rows,
-    ragged,
-    rows_of,
-    with_lse,
-)
-from pagefill.compat._shared import peer_names, refuse_given, window_of
-from pagefill.compat._tokens import locate
-from pagefill.errors import refusal, require_tensor, shown
-from pagefill.spec.cache import describe_cache
-from pagefill.spec.table import as_integers
+from pagefill.compat._flash.attend import CACHE_NAMES, NAMES, Result, attend, attend_to_cache
+from pagefill.compat._flash.rotary import Rotary
+from pagefill.compat._flash.rows import RECTANGULAR, unpacked
+from pagefill.compat._shared import Window, missing_name, peer_names, refuse_given
+from pagefill.errors import refusal, require_integer, require_tensor
 
-__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+__getattr__ = functools.partial(missing_name, __name__)
 
 
-@peer_names(**VARLEN_NAMES, kv_lens="seqused_k", kv_indptr="cu_seqlens_k", page_indices="k")
+@peer_names(**NAMES, return_lse="return_attn_probs")
+def flash_attn_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: torch.Tensor | None = None,
+    q_descale: torch.Tensor | None = None,
+    k_descale: torch.Tensor | None = None,
+    v_descale: torch.Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Result:
+    """Attention of `q` `[B, q_len, Hq, D]` over `k` and `v` `[B, kv_len, H, D]`, and perhaps its lse."""
+    refuse_given(sm_margin=sm_margin)
+    out, lse = attend(
+        q, k, v, softmax_scale, causal, window_size, softcap, return_attn_probs,
+        qv=qv, descales=(q_descale, k_descale, v_descale), attention_chunk=attention_chunk,
+    )  # fmt: skip
+    return out if lse is None else (out, lse)
+
+
+@peer_names(q="qkv", k="qkv", v="qkv")
+def flash_attn_qkvpacked_func(
+    qkv: torch.Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: torch.Tensor | None = None,
+    k_descale: torch.Tensor | None = None,
+    v_descale: torch.Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Result:
+    """`qkv` is `[B, length, 3, H, D]`, or `[B, length, Hq + 2 * H, D]` with `num_heads_q`."""
+    if require_tensor("qkv", qkv).dim() == 4:
+        q_heads = require_integer("num_heads_q", num_heads_q, 1)
+        heads, odd = divmod(qkv.shape[2] - q_heads, 2)
+        if odd or heads < 1:
+            raise refusal("num_heads_q", q_heads, f"to leave K and V equal shares of {qkv.shape[2]} heads")
+        q, k, v = qkv.split([q_heads, heads, heads], 2)
+    else:
+        q, k, v = unpacked("qkv", qkv, 3, RECTANGULAR)
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk,
+        softcap, sm_margin=sm_margin, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
+
+
+@peer_names(**NAMES, return_lse="return_attn_probs")
 def flash_attn_varlen_func(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -43,7 +97,7 @@ def flash_attn_varlen_func(
     q_descale: torch.Tensor | None = None,
     k_descale: torch.Tensor | None = None,
     v_descale: torch.Tensor | None = None,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -51,41 +105,18 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
-) -> torch.Tensor | tuple[torch.Tensor, ...]:
-    """Attention of `q` `[T, Hq, D]` over `k` and `v` `[keys, H, D]`.
-
-    Returns the output; with `return_attn_probs`, also lse `[Hq, T]`. pagefill does its own splitting and
-    packing, and reads lengths on the device, so nothing waits for it.
-    """
-    refuse_given(seqused_q=seqused_q, qv=qv, attention_chunk=attention_chunk, sm_margin=sm_margin)
-    rows = rows_of("q", q, "cu_seqlens_q", require_tensor("cu_seqlens_q", cu_seqlens_q))
-    k, v = ragged("k", k), ragged("v", v)
-    cu_seqlens_k = as_integers("cu_seqlens_k", cu_seqlens_k, [len(rows.bounds)])
-    if seqused_k is None:
-        batch = pagefill.Batch.from_varlen(rows.bounds, cu_seqlens_k)
-    else:
-        slots = torch.arange(len(k), dtype=torch.int32, device=k.device)
-        lens = as_integers("seqused_k", seqused_k, [len(rows.bounds) - 1])
-        batch = pagefill.Batch.from_page_list(rows.bounds, cu_seqlens_k, slots, kv_lens=lens)
-    scales, out_scale = _descales(rows, k, q_descale, k_descale, v_descale)
-    result = pagefill.attention(
-        rows.values,
-        k,
-        v,
-        batch,
-        causal=causal,
-        scale=softmax_scale,
-        window=window_of(window_size),
-        softcap=softcap,
-        return_lse=return_attn_probs,
-        **scales,
-    )
-    out, lse = with_lse(result)
-    out = out if out_scale is None else out.mul_(out_scale)
-    return out if lse is None else (out, heads_first(lse, q))
+) -> Result:
+    """Attention of `q` `[T, Hq, D]` over `k` and `v` `[keys, H, D]`, and perhaps its lse `[Hq, T]`."""
+    refuse_given(sm_margin=sm_margin)
+    out, lse = attend(
+        q, k, v, softmax_scale, causal, window_size, softcap, return_attn_probs,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, kv_lens=seqused_k,
+        qv=qv, descales=(q_descale, k_descale, v_descale), attention_chunk=attention_chunk,
+    )  # fmt: skip
+    return out if lse is None else (out, lse)
 
 
-@peer_names(**CACHE_NAMES)
+@peer_names(**CACHE_NAMES, block_table="page_table")
 def flash_attn_with_kvcache(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -108,7 +139,7 @@ def flash_attn_with_kvcache(
     v_descale: torch.Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
@@ -117,85 +148,48 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
-) -> torch.Tensor | tuple[torch.Tensor, ...]:
+) -> Result:
     """Attention over a cache, after `k` and `v` are stored at `cache_seqlens`.
 
     `q` is `[B, q_len, Hq, D]`, or `[T, Hq, D]` with `cu_seqlens_q`. Returns the output; with
     `return_softmax_lse`, also lse, `[B, Hq, q_len]` or `[Hq, T]`, and two empty tensors for partial results.
     """
-    refuse_given(
-        qv=qv,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_seqlens=rotary_seqlens,
-        cache_leftpad=cache_leftpad,
-        attention_chunk=attention_chunk,
-        sm_margin=sm_margin,
-    )
-    rows = rows_of("q", q, "cu_seqlens_q", cu_seqlens_q)
-    scales, out_scale = _descales(rows, k_cache, q_descale, k_descale, v_descale)
+    refuse_given(sm_margin=sm_margin)
+    rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
     out, lse = attend_to_cache(
-        rows,
-        k_cache,
-        v_cache,
-        new_rows(k, v, cu_seqlens_k_new),
-        cache_seqlens,
-        cache_batch_idx,
-        "page_table",
-        page_table,
-        num_splits,
-        causal=causal,
-        scale=softmax_scale,
-        window=window_of(window_size),
-        softcap=softcap,
-        return_lse=return_softmax_lse,
-        **scales,
-    )
-    out = (out if out_scale is None else out.mul_(out_scale)).unflatten(0, q.shape[:-2])
-    return out if lse is None else (out, heads_first(lse, q), lse.new_empty(0), lse.new_empty(0))
+        q, k_cache, v_cache, (k, v, cu_seqlens_k_new, rotary),
+        cache_seqlens, num_splits, softmax_scale, causal, window_size, softcap, return_softmax_lse,
+        cu_seqlens_q=cu_seqlens_q, block_table=page_table, cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad, qv=qv, descales=(q_descale, k_descale, v_descale),
+        attention_chunk=attention_chunk,
+    )  # fmt: skip
+    return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
 
 
-def _descales(
-    q: Rows,
-    k: torch.Tensor,
-    q_descale: torch.Tensor | None,
-    k_descale: torch.Tensor | None,
-    v_descale: torch.Tensor | None,
-) -> tuple[dict[str, Any], torch.Tensor | None]:
-    """`attention`'s scales, and a factor for its output, from descales by request and KV head.
-
-    Requests may share pages, so a scale that varies by request goes with their queries: K's joins q's, and
-    V's is applied to the output.
-    """
-    given = {"q": q_descale, "k": k_descale, "v": v_descale}
-    descales = {name: descale for name, descale in given.items() if descale is not None}
-    if not descales:
-        return {}, None
-    shape = (len(q.bounds) - 1, describe_cache(require_tensor("k_cache", k, q.values.device), None).heads)
-    tokens, q_heads, _ = q.values.shape
-    if q_heads % shape[1]:
-        raise refusal("q", shown(q.values), f"a head count that is a multiple of k's {shape[1]}")
-    scales: dict[str, Any] = {}
-    out_scale = owner = None
-    for name, descale in descales.items():
-        if (
-            require_tensor(f"{name}_descale", descale, k.device).shape != shape
-            or not descale.is_floating_point()
-        ):
-            raise refusal(f"{name}_descale", shown(descale), f"floats by request and KV head, {list(shape)}")
-        if shape[0] == 0:
-            continue
-        if shape[0] == 1 or descale.stride(0) == 0:
-            factor = descale[0]
-            if name != "q":
-                scales[f"{name}_scale"] = factor
-                continue
-        else:
-            owner = locate(q.bounds, tokens)[0] if owner is None else owner
-            factor = descale[owner]
-        factor = factor.float()[..., None].expand(*factor.shape, q_heads // shape[1]).flatten(-2)
-        if name == "v":
-            out_scale = factor[..., None]
-        else:
-            scales["q_scale"] = factor * scales["q_scale"] if "q_scale" in scales else factor
-    return scales, out_scale
+@peer_names()
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int | torch.Tensor,
+    max_seqlen_k: int | torch.Tensor,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: torch.Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k_new: torch.Tensor | None = None,
+    cache_leftpad: torch.Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> torch.Tensor:
+    """An empty tensor, since each call does its own planning."""
+    refuse_given(sm_margin=sm_margin)
+    return require_tensor("cache_seqlens", cache_seqlens).new_empty(0, dtype=torch.int32)

@@ -6,8 +6,9 @@ import torch
 
 import pagefill
 from pagefill.compat._shared import peer_names, refuse_given
-from pagefill.compat.flashinfer._functions import CACHE_NAMES, PagedCache, get_seq_lens, split_cache
-from pagefill.compat.flashinfer._wrapper import NAMES, Dtype, Result, Wrapper, setup_of
+from pagefill.compat.flashinfer._setup import NAMES, Dtype, Result, options_of, run_batch, scales_of, setup_of
+from pagefill.compat.flashinfer._wrapper import Wrapper
+from pagefill.compat.flashinfer.page import CACHE_NAMES, PagedCache, get_seq_lens, split_cache
 from pagefill.errors import require_integer, require_tensor
 from pagefill.spec.scales import Scale
 
@@ -15,6 +16,7 @@ from pagefill.spec.scales import Scale
 class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     """`plan` once a batch, then `run` for each layer. The workspace only names the device."""
 
+    @peer_names()
     def __init__(
         self,
         float_workspace_buffer: torch.Tensor,
@@ -50,6 +52,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             batch_invariant,
         )
 
+    @peer_names()
     def plan(
         self,
         qo_indptr: torch.Tensor,
@@ -107,32 +110,30 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
             (require_integer("page_size", page_size, 1),),
             (q_data_type, kv_data_type, o_data_type),
-            pos_encoding_mode,
-            window_left,
-            causal,
-            sm_scale,
-            logits_soft_cap,
+            options_of(pos_encoding_mode, window_left, causal, sm_scale, logits_soft_cap),
             self._is_invariant(disable_split_kv, fixed_split_size),
         )
         cu_q = self._bounds("qo_indptr", qo_indptr)
         starts = self._vector("paged_kv_indptr", paged_kv_indptr, len(cu_q))
         last = self._vector("paged_kv_last_page_len", paged_kv_last_page_len, len(cu_q) - 1)
+        if not (starts.is_cpu and last.is_cpu and getattr(seq_lens, "is_cpu", True)):
+            starts, last = self._here(starts), self._here(last)
         if seq_lens is not None:
             lens = require_tensor("seq_lens", seq_lens).flatten()
             lens = self._vector("seq_lens", lens.long() if lens.dtype == torch.uint32 else lens, len(last))
-            last = self._here(lens) - (self._here(starts).diff() - 1).clamp(min=0) * page_size
+            last = (lens if starts.is_cpu else self._here(lens)) - (starts.diff() - 1).clamp(
+                min=0
+            ) * page_size
 
-        def block_sizes() -> torch.Tensor:
-            spans = self._here(starts)
-            keys = get_seq_lens(spans, self._here(last), page_size) * (spans.diff() > 0)
-            return self._here(cu_q).diff().long() * keys
+        def kv_lens() -> torch.Tensor:
+            return get_seq_lens(starts, last, page_size) * (starts.diff() > 0)
 
         *tables, mask = self._hold(
             qo_indptr=cu_q,
             paged_kv_indptr=starts,
             paged_kv_indices=self._vector("paged_kv_indices", paged_kv_indices, "pages"),
             paged_kv_last_page_len=last,
-            custom_mask=self._flat_mask(custom_mask, packed_custom_mask, block_sizes),
+            custom_mask=self._flat_mask(custom_mask, packed_custom_mask, cu_q, kv_lens),
         )
         self._planned = pagefill.Batch.from_page_list(*tables, mask=mask), setup
 
@@ -148,7 +149,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         self,
         q: torch.Tensor,
         paged_kv_cache: PagedCache,
-        *args: object,
+        *args: Scale | None,
         q_scale: Scale | None = None,
         k_scale: Scale | None = None,
         v_scale: Scale | None = None,
@@ -167,7 +168,6 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     ) -> Result:
         """The output `[T, Hq, Dv]`; with `return_lse`, also lse, by default `[T, Hq]` in base 2."""
         refuse_given(
-            args=args,
             kv_cache_sf=kv_cache_sf,
             skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
             use_fp16_softmax=use_fp16_softmax,
@@ -175,10 +175,33 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         )
         k, v = split_cache(paged_kv_cache, self._layout)
         tensors = {"q": q, "paged_kv_cache's K": k, "paged_kv_cache's V": v}
-        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-        return self._run(
-            tensors, out, lse, return_lse, lse_base, lse_layout, window_left, sink_logits=sinks, **scales
-        )
+        scales = scales_of(args, q_scale, k_scale, v_scale)
+        batch, setup = self._plan()
+        results = out, lse, return_lse, lse_base, lse_layout
+        return run_batch(batch, setup, tensors, *results, window_left, sink_logits=sinks, **scales)
+
+    @peer_names()
+    def forward(
+        self,
+        q: torch.Tensor,
+        paged_kv_cache: PagedCache,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
+    ) -> Result:
+        """`run`, with these options in place of the plan's."""
+        self._replace_options(options_of(pos_encoding_mode, window_left, causal, sm_scale, logits_soft_cap))
+        return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
     begin_forward = plan
+    forward_return_lse = functools.partialmethod(forward, return_lse=True)
     run_return_lse = functools.partialmethod(run, return_lse=True)

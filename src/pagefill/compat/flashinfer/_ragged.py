@@ -6,7 +6,8 @@ import torch
 
 import pagefill
 from pagefill.compat._shared import peer_names, refuse_given
-from pagefill.compat.flashinfer._wrapper import NAMES, Dtype, Result, Wrapper, setup_of
+from pagefill.compat.flashinfer._setup import NAMES, Dtype, Result, options_of, run_batch, scales_of, setup_of
+from pagefill.compat.flashinfer._wrapper import Wrapper
 from pagefill.errors import require_tensor
 from pagefill.spec.scales import Scale
 
@@ -14,6 +15,7 @@ from pagefill.spec.scales import Scale
 class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
     """`plan` once a batch, then `run` for each layer. The workspace only names the device."""
 
+    @peer_names()
     def __init__(
         self,
         float_workspace_buffer: torch.Tensor,
@@ -41,6 +43,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             batch_invariant,
         )
 
+    @peer_names()
     def plan(
         self,
         qo_indptr: torch.Tensor,
@@ -99,20 +102,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
             (),
             (q_data_type, kv_data_type, o_data_type),
-            pos_encoding_mode,
-            window_left,
-            causal,
-            sm_scale,
-            logits_soft_cap,
+            options_of(pos_encoding_mode, window_left, causal, sm_scale, logits_soft_cap),
             self._is_invariant(disable_split_kv, fixed_split_size),
         )
         cu_q = self._bounds("qo_indptr", qo_indptr)
         cu_k = self._vector("kv_indptr", kv_indptr, len(cu_q))
-
-        def block_sizes() -> torch.Tensor:
-            return self._here(cu_q).diff().long() * self._here(cu_k).diff()
-
-        mask = self._flat_mask(custom_mask, packed_custom_mask, block_sizes)
+        mask = self._flat_mask(custom_mask, packed_custom_mask, cu_q, cu_k.diff)
         cu_q, cu_k, mask = self._hold(qo_indptr=cu_q, kv_indptr=cu_k, custom_mask=mask)
         self._planned = pagefill.Batch.from_varlen(cu_q, cu_k, mask=mask), setup
 
@@ -122,7 +117,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        *args: object,
+        *args: Scale | None,
         q_scale: Scale | None = None,
         k_scale: Scale | None = None,
         v_scale: Scale | None = None,
@@ -136,11 +131,35 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         kv_cache_sf: object = None,
     ) -> Result:
         """The output `[T, Hq, Dv]`; with `return_lse`, also lse, by default `[T, Hq]` in base 2."""
-        refuse_given(args=args, o_scale=o_scale, kv_cache_sf=kv_cache_sf)
+        refuse_given(o_scale=o_scale, kv_cache_sf=kv_cache_sf)
         if self._layout == "HND" and require_tensor("k", k).dim() == require_tensor("v", v).dim() == 3:
             k, v = k.transpose(0, 1), v.transpose(0, 1)
-        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-        return self._run({"q": q, "k": k, "v": v}, out, lse, return_lse, lse_base, lse_layout, None, **scales)
+        scales = scales_of(args, q_scale, k_scale, v_scale)
+        batch, setup = self._plan()
+        results = out, lse, return_lse, lse_base, lse_layout
+        return run_batch(batch, setup, {"q": q, "k": k, "v": v}, *results, None, **scales)
+
+    @peer_names()
+    def forward(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
+    ) -> Result:
+        """`run`, with these options in place of the plan's."""
+        self._replace_options(options_of(pos_encoding_mode, window_left, causal, sm_scale, logits_soft_cap))
+        return self.run(q, k, v, return_lse=return_lse)
 
     begin_forward = plan
+    forward_return_lse = functools.partialmethod(forward, return_lse=True)
     run_return_lse = functools.partialmethod(run, return_lse=True)

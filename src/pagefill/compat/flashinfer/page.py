@@ -1,16 +1,17 @@
-"""FlashInfer's free functions, and its forms of a paged cache."""
+"""FlashInfer's forms of a paged cache, and the functions that append to one."""
 
-import math
+import functools
 
 import torch
 
 import pagefill
-from pagefill.compat._shared import peer_names
-from pagefill.compat._tokens import bounds_of, locate, slots_at, vector
+from pagefill.compat._shared import missing_name, peer_names
+from pagefill.compat._tokens import bounds_of, is_checked, locate, require_slots, slots_at, vector
 from pagefill.errors import refusal, require_choice, require_integer, require_tensor, shown
 from pagefill.spec.cache import describe_cache
 from pagefill.spec.memory import require_writable
 
+__getattr__ = functools.partial(missing_name, __name__)
 LAYOUTS = ("NHD", "HND")
 CACHE_NAMES = {"k_cache": "paged_kv_cache's K", "v_cache": "paged_kv_cache's V"}
 PagedCache = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -23,7 +24,7 @@ def split_cache(cache: PagedCache, kv_layout: str) -> tuple[torch.Tensor, torch.
         and require_tensor("paged_kv_cache", cache).dim() in (4, 5)
         and cache.shape[1] == 2
     ):
-        cache = cache[:, 0], cache[:, 1]
+        cache = cache.unbind(1)  # type: ignore[assignment]
     if not (
         isinstance(cache, tuple)
         and len(cache) == 2
@@ -35,18 +36,7 @@ def split_cache(cache: PagedCache, kv_layout: str) -> tuple[torch.Tensor, torch.
     return k, v
 
 
-@peer_names(**{"outs[0]": "v_a", "outs[1]": "v_b", "lses[0]": "s_a", "lses[1]": "s_b"})
-def merge_state(
-    v_a: torch.Tensor, s_a: torch.Tensor, v_b: torch.Tensor, s_b: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Join two outputs `[T, Hq, D]` over disjoint keys, by their lse `[T, Hq]` in base 2."""
-    for name, s in (("s_a", s_a), ("s_b", s_b)):
-        if not require_tensor(name, s).is_floating_point():
-            raise refusal(name, shown(s), "floats of shape [tokens, heads]")
-    out, lse = pagefill.merge([v_a, v_b], [s.float() * math.log(2) for s in (s_a, s_b)])
-    return out, lse.div_(math.log(2))
-
-
+@peer_names()
 def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_size: int) -> torch.Tensor:
     """Each request's count of keys."""
     pages = bounds_of("kv_indptr", kv_indptr).diff()
@@ -54,6 +44,7 @@ def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_s
     return (pages - 1).clamp(min=0) * require_integer("page_size", page_size, 1) + last
 
 
+@peer_names()
 def get_batch_indices_positions(
     append_indptr: torch.Tensor,
     seq_lens: torch.Tensor,
@@ -107,6 +98,7 @@ def append_paged_kv_cache(
         vector("positions", positions, len(owner), device),
         owner >= 0,
         describe_cache(k_cache, v_cache),
-        "kv_indices",
     )
+    if is_checked(slots):
+        require_slots("kv_indices", slots.where(owner >= 0, 0), 0, k_cache.shape[:2].numel())
     pagefill.write_kv(append_key, append_value, k_cache, v_cache, slots)
