@@ -14,5 +14,11 @@ class Platform(CpuPlatform):
         return selected_backend.get_path()
 
     @classmethod
+    def check_and_update_config(cls, vllm_config):
+        super().check_and_update_config(vllm_config)
+        if vllm_config.model_config is not None and vllm_config.model_config.is_hybrid:
+            import cpu_platform.recurrent  # noqa: F401
+
+    @classmethod
     def import_kernels(cls):
         torch.ops._C.init_cpu_memory_env = lambda *_: None
