@@ -7,47 +7,42 @@ import torch
 
 import pagefill
 from compat_support import FP8, HEADS, Q_HEADS, SIZE, Ragged, on_each_device
-from engine_stubs import BF16, PAGE, PAGES, SCALES, WIDTH, cached, fill, marked_at_the_windows_edge, recorded
-from sglang_stubs import ForwardMode, TreeMaskMode, sglang_backend
+from engine_stubs import BF16, PAGE, PAGES, WIDTH, cached, fill, marked_at_the_windows_edge, recorded
+from sglang_stubs import (
+    Algorithm,
+    ForwardMode,
+    Pool,
+    RadixAttention,
+    TreeMaskMode,
+    sglang_backend,
+    sglang_settings,
+)
 
 
 class Sglang:
     """A layer, its pools and the graph runner's fixed buffers. A window's pool has the pages in reverse."""
 
-    def __init__(self, device, dtype=BF16, window=-1, mask_mode=TreeMaskMode.FULL_MASK, **changes):
-        self.device, self.dtype, self.windowed = device, dtype, window >= 0
+    def __init__(self, device, dtype=BF16, window=-1, layer=None, **settings):
+        self.device, self.dtype = device, dtype
+        self.runner = runner = sglang_settings(**{"page_size": PAGE} | settings)
+        self.windowed = window >= 0 or bool(runner.attention_chunk_size)
         with torch.device(device):
             self.pool = torch.zeros(2, PAGES * PAGE, HEADS, SIZE, dtype=dtype)
-            self.table = torch.zeros(10, WIDTH * PAGE, dtype=torch.int32)
+            self.table = torch.zeros(10, WIDTH * PAGE + 4, dtype=torch.int32)
             self.to_window = torch.arange(PAGES * PAGE).view(PAGES, PAGE).flip(0).flatten()
             self.qkv = torch.zeros(64, Q_HEADS + 2 * HEADS, SIZE, dtype=BF16)
             self.rows, self.lens, self.new, self.slots = (
                 torch.zeros(n, dtype=torch.int64) for n in (4, 4, 4, 64)
             )
-        scales = {name: torch.tensor(scale, device=device) for name, scale in SCALES.items()}
-        scales |= {f"{name}_float": scale for name, scale in SCALES.items()}
-        self.layer = Names(
-            layer_id=0, tp_q_head_num=Q_HEADS, qk_head_dim=SIZE, scaling=0.1, logit_cap=0.0, **scales
-        )
-        vars(self.layer).update(sliding_window_size=window, is_cross_attention=False, xai_temperature_len=-1)
-        vars(self.layer).update(
-            window_anchor_at_start=False, out_dtype=None, attn_type=Names(value="decoder")
-        )
-        vars(self.layer).update({"pos_encoding_mode": "NONE", "logit_capping_method": "tanh"} | changes)
-        pool = Names(kv=self.pool.unbind, store=self.store, owner=not self.windowed)
-        runner = Names(
-            use_mla_backend=False, attention_chunk_size=None, kv_cache_dtype_str="auto", page_size=PAGE
-        )
-        runner.runner_ids = Names(is_translating=False, ids_in=lambda _, ids: self.to_window[ids])
+        runner.model = torch.nn.Module()
+        runner.model.attn = self.layer = RadixAttention(device, sliding_window_size=window, **layer or {})
+        self.layer.use_irope = bool(runner.attention_chunk_size)
+        stored = Names(kv=self.pool.unbind, view=Pool(), owner=not self.windowed)
         runner.req_to_token_pool = Names(req_to_token=self.table)
-        runner.token_to_kv_pool = Names(
-            layer_router=Names(read=lambda _: pool, routes_to=lambda _: self.windowed)
-        )
-        self.backend = sglang_backend(mask_mode).PagefillBackend(runner)
-
-    def store(self, layer, slots, k, v, k_scale=None, v_scale=None):
-        where = slots.window if self.windowed else slots.loc
-        pagefill.write_kv(k, v, *self.pool, where, k_scale=k_scale, v_scale=v_scale)
+        runner.token_to_kv_pool = Names(layer_router=Names(read=lambda _: stored, layer=lambda _: stored))
+        runner.token_to_kv_pool.full_to_swa_index_mapping = self.to_window
+        self.plugin = sglang_backend(runner)
+        self.backend = self.plugin.PagefillBackend(runner)
 
     def load(self, r, drafts=0):
         k, v, slots, scales = cached(r, self.dtype)
@@ -63,16 +58,21 @@ class Sglang:
             fill(buffer, values, 0)
         return scales | {"scale": 0.1, "causal": True, "window": (self.layer.sliding_window_size, -1)}
 
-    def step(self, mode, tokens, spec_info=None):
+    def step(self, mode, tokens, spec_info=None, **others):
         step = Names(forward_mode=mode, spec_info=spec_info, ragged_verify_layout=None, bidir_blocks=None)
         vars(step).update(req_pool_indices=self.rows, seq_lens=self.lens, seq_lens_cpu=self.lens.cpu())
-        vars(step).update(extend_seq_lens=self.new, out_cache_loc=self.slots[:tokens])
-        return step
+        vars(step).update(extend_seq_lens=self.new, out_cache_loc=self.slots[:tokens], _attn_output=None)
+        return Names(**vars(step) | others)
+
+    def attend(self, step, qkv=None, backend=None, **keywords):
+        qkv = self.qkv[: len(step.out_cache_loc)] if qkv is None else qkv
+        q, k, v = qkv.split([Q_HEADS, HEADS, HEADS], 1)
+        out = (backend or self.backend).forward_extend(q.flatten(1), k, v, self.layer, step, **keywords)
+        return out.view(q.shape)
 
     def forward(self, step, **keywords):
         self.backend.init_forward_metadata_in_graph(step)
-        q, k, v = self.qkv[: len(step.out_cache_loc)].split([Q_HEADS, HEADS, HEADS], 1)
-        return self.backend.forward_extend(q.flatten(1), k, v, self.layer, step, **keywords).view(q.shape)
+        return self.attend(step, **keywords)
 
     def captured(self, step):
         self.backend.init_cuda_graph_state(4, 64)
@@ -80,28 +80,43 @@ class Sglang:
         return recorded(self.device, lambda: self.forward(step))
 
 
+def mask_of(r, rule):
+    """`rule(request, position, key)`, as the flat mask of all requests."""
+    blocks = [
+        rule(request, torch.arange(total - new, total)[:, None], torch.arange(total)).flatten()
+        for request, (new, total) in enumerate(r.requests)
+    ]
+    return torch.cat(blocks).to(r.device)
+
+
 @on_each_device
-@pytest.mark.parametrize(("dtype", "window"), [(BF16, -1), (FP8, 20)])
-def test_sglang_extends_then_replays_decodes(device, dtype, window):
-    engine, sinks = Sglang(device, dtype, window), torch.linspace(0, 5, Q_HEADS, device=device)
-    r = Ragged(device, [(1, 900), (40, 700), (4, 4)])
-    options, step = engine.load(r), engine.step(ForwardMode.EXTEND, 45)
+@pytest.mark.parametrize(("dtype", "window", "page"), [(BF16, -1, PAGE), (FP8, 20, PAGE), (BF16, 20, 1)])
+def test_sglang_extends_then_replays_decodes(device, dtype, window, page):
+    engine, sinks = (
+        Sglang(device, dtype, window, page_size=page),
+        torch.linspace(0, 5, Q_HEADS, device=device),
+    )
+    r, out = Ragged(device, [(1, 900), (40, 700), (4, 4)]), engine.qkv.new_empty(45, Q_HEADS * SIZE)
+    options, step = engine.load(r), engine.step(ForwardMode.EXTEND, 45, _attn_output=out)
     engine.backend.init_forward_metadata_out_graph(step)
-    r.check(engine.forward(step, sinks=sinks), **options, sink_logits=sinks)
+    assert engine.forward(step, sinks=sinks).data_ptr() == out.data_ptr()
+    r.check(out.view(r.q.shape), **options, sink_logits=sinks)
 
     engine.load(Ragged(device, [(1, 1)] * 4))
     replay = engine.captured(engine.step(ForwardMode.DECODE, 4))
-    for seed, lens in enumerate([[900, 17, 300], [1200, 1, 64, 65]]):
+    for seed, lens in enumerate([[900, 17, 300], [WIDTH * PAGE, 1, 64, 65]]):
         r = Ragged(device, [(1, n) for n in lens], seed=seed)
         options = engine.load(r)
-        engine.backend.init_forward_metadata_out_graph(engine.step(ForwardMode.DECODE, 4))
         r.check(replay()[: len(lens)], **options)
 
 
 @on_each_device
-@pytest.mark.parametrize("mask_mode", TreeMaskMode)
-def test_sglang_replays_other_trees(device, mask_mode):
-    engine, size = Sglang(device, mask_mode=mask_mode), 5
+@pytest.mark.parametrize("form", ["wide", "square", "ours"])
+def test_sglang_replays_other_trees(device, form):
+    """N-gram drafts bring a mask, which on a GPU is as wide as the prefix. EAGLE fills in the backend's."""
+    algorithm, size = Algorithm.EAGLE if form == "ours" else Algorithm.NGRAM, 5
+    mask_mode = TreeMaskMode.QLEN_ONLY if form == "square" else TreeMaskMode.FULL_MASK
+    engine = Sglang(device, spec_algorithm=algorithm, speculative_eagle_topk=2, mask_mode=mask_mode)
     engine.load(Ragged(device, [(size, size + 1)] * 4), size)
     unset = Names(draft_token_num=size, custom_mask=torch.ones(9999, dtype=torch.bool, device=device))
     replay = engine.captured(engine.step(ForwardMode.TARGET_VERIFY, 4 * size, unset))
@@ -122,7 +137,9 @@ def test_sglang_replays_other_trees(device, mask_mode):
             torch.nn.functional.pad(t, (n - size, 0), value=True) for t, n in zip(trees, lens, strict=True)
         ]
         full = torch.cat([block.flatten() for block in blocks]).to(device)
-        mask = full if mask_mode == TreeMaskMode.FULL_MASK else trees.flatten().to(device)
+        mask = full if form == "wide" else trees.flatten().to(device)
+        if form == "ours":
+            fill(mask := engine.backend.verify_mask.buffer, trees.flatten(), True)
         options, drafts = (
             engine.load(r, size),
             Names(draft_token_num=size, custom_mask=mask if branching else None),
@@ -135,13 +152,97 @@ def test_sglang_replays_other_trees(device, mask_mode):
         assert not out[len(r.q) :].any()
 
 
+@on_each_device
+@pytest.mark.parametrize(("branches", "window"), [(1, -1), (1, 20), (3, -1), (3, 20)])
+def test_sglang_drafts_each_branch_over_the_prefix(device, branches, window):
+    """Token `branch * steps + depth` of a request sees the prefix, and its own branch up to itself."""
+    steps, prefixes = 4, [300, 7]
+    new = branches * steps
+    engine = Sglang(device, window=window, spec_algorithm=Algorithm.EAGLE, is_draft_worker=True)
+    r, drafter = (
+        Ragged(device, [(new, n + new) for n in prefixes]),
+        engine.plugin.DraftBackend(engine.runner, branches, steps),
+    )
+    engine.load(r, new)
+    step = engine.step(ForwardMode.DECODE, 4 * new, seq_lens_cpu=None)
+
+    def draft():
+        drafter.init_forward_metadata_in_graph(step)
+        slots, qkv = engine.slots[: 4 * new], engine.qkv[: 4 * new]
+        outs = [
+            engine.attend(
+                Names(out_cache_loc=slots[depth::steps], _attn_output=None), qkv[depth::steps], backend
+            )
+            for depth, backend in enumerate(drafter.attn_backends)
+        ]
+        return torch.stack([*outs, torch.zeros_like(outs[0])], 1).flatten(0, 1)  # the last step only samples
+
+    def sees(request, position, key):
+        branch, depth = (position - prefixes[request]) // steps, (position - prefixes[request]) % steps
+        own = ((key - prefixes[request]) // steps == branch) & (key <= position)
+        near = (key >= prefixes[request] + depth - window) | (window < 0)
+        return (own | ((key < prefixes[request]) & near)) & (depth < steps - 1)
+
+    r.check(recorded(device, draft)()[: len(r.q)], mask=mask_of(r, sees), scale=0.1, roundings=2)
+
+
+@on_each_device
+def test_sglang_chunks(device):
+    engine, r = Sglang(device, attention_chunk_size=24), Ragged(device, [(1, 900), (40, 700), (4, 4)])
+    options = engine.load(r) | {"mask": mask_of(r, lambda _, p, j: (j <= p) & (j // 24 == p // 24))}
+    r.check(engine.forward(engine.step(ForwardMode.EXTEND, 45)), **options)
+
+
+@on_each_device
+@pytest.mark.parametrize("window", [-1, 20])
+def test_sglang_images(device, window):
+    engine, r = Sglang(device, window=window, model_type="gemma3"), Ragged(device, [(9, 70), (40, 700)])
+    image = Names(is_image=lambda: True, offsets=[(100, 123), (650, 673), (676, 699)])  # one is cached
+
+    def sees(request, p, j):
+        whole = [(min(span) <= p) & (j <= max(span)) for span in image.offsets if request]
+        return sum(whole, j <= p).bool()
+
+    options = engine.load(r) | {"mask": mask_of(r, sees)}
+    lens = {"extend_prefix_lens_cpu": [61, 660], "extend_seq_lens_cpu": [9, 40]}
+    step = engine.step(ForwardMode.EXTEND, 49, mm_inputs=[None, Names(mm_items=[image])], **lens)
+    r.check(engine.forward(step), **options)
+
+
+@on_each_device
+def test_sglang_fp8_queries(device, monkeypatch):
+    monkeypatch.setenv("PAGEFILL_FP8_QUERIES", "1")
+    engine, r = Sglang(device, FP8, layer={"q_scale_float": 0.5}), Ragged(device, [(1, 90), (40, 70)])
+    options = engine.load(r)
+    r.q = (r.q / 0.5).to(FP8)
+    r.check(engine.forward(engine.step(ForwardMode.EXTEND, 41)), **options, q_scale=0.5)
+
+
+@on_each_device
+@pytest.mark.parametrize("window", [-1, 20])
+def test_sglang_idle_ranks_give_finite_rows(device, window):
+    """Their made-up request lies on row 0, which is all zeros, and their tree mask is empty."""
+    engine = Sglang(device, window=window, spec_algorithm=Algorithm.EAGLE, speculative_eagle_topk=2)
+    engine.lens[0] = engine.new[0] = 40
+    drafts = Names(draft_token_num=5, custom_mask=torch.ones(0, dtype=torch.bool, device=device))
+    for step in (engine.step(ForwardMode.EXTEND, 40), engine.step(ForwardMode.TARGET_VERIFY, 20, drafts)):
+        engine.backend.init_forward_metadata_out_graph(step)
+        assert not engine.forward(step).any()
+
+
+def test_sglang_translates_only_the_windows_slots():
+    engine, r = Sglang("cpu", window=20), Ragged("cpu", [(1, 3000)])
+    options = engine.load(r)
+    engine.table[9, :2900] = engine.table[9, 3100:] = 2**30  # which no translation survives
+    r.check(engine.captured(engine.step(ForwardMode.DECODE, 4))()[:1], **options)
+
+
 def test_sglang_may_cut_padding_after_the_metadata_is_made():
     engine, r = Sglang("cpu", window=20), Ragged("cpu", [(9, 70)])
     options, step = engine.load(r), engine.step(ForwardMode.EXTEND, 16)
     engine.backend.init_forward_metadata_in_graph(step)
     step.out_cache_loc = step.out_cache_loc[:9]
-    q, k, v = engine.qkv[:9].split([Q_HEADS, HEADS, HEADS], 1)
-    r.check(engine.backend.forward_extend(q, k, v, engine.layer, step).view(q.shape), **options)
+    r.check(engine.attend(step), **options)
 
 
 def test_sglang_window_holds_exactly_its_keys():
@@ -150,15 +251,25 @@ def test_sglang_window_holds_exactly_its_keys():
     assert engine.forward(engine.step(ForwardMode.EXTEND, 1))[0, 0, :2].tolist() == [1, 0]
 
 
-def test_sglang_refusals():
-    for name, value in {
-        "is_cross_attention": True,
-        "xai_temperature_len": 8,
-        "attn_type": Names(value="decoder_bidirectional"),
-    }.items():
-        engine = Sglang("cpu", **{name: value})
-        with pytest.raises(pagefill.PagefillError, match=f"^{name} "):
-            engine.forward(engine.step(ForwardMode.DECODE, 4))
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_mla_backend": True}, "MLA.*leave out --attention-backend"),
+        ({"kv_cache_dtype_str": "nvfp4"}, "nvfp4.*pass auto"),
+        ({"attn_dcp_size": 2}, "context parallelism.*--tp-size"),
+        ({"model_type": "gemma3", "chunked_prefill_size": 32}, "an image.*at least 39"),
+        ({"attention_chunk_size": 24, "spec_algorithm": Algorithm.NGRAM}, "trees.*topk 1"),
+        ({"layer": {"is_cross_attention": True}}, "cross-attention"),
+        ({"layer": {"xai_temperature_len": 8}}, "temperature"),
+        ({"layer": {"attn_type": Names(value="encoder_only")}}, "bidirectional.*--disable-radix-cache"),
+    ],
+)
+def test_sglang_refuses_at_the_start(settings, message):
+    with pytest.raises(pagefill.PagefillError, match=message):
+        Sglang("cpu", **settings)
+
+
+def test_sglang_ignores_nothing_unforeseen():
     engine = Sglang("cpu")
     with pytest.raises(pagefill.PagefillError, match=r"^k_rope "):
         engine.forward(engine.step(ForwardMode.DECODE, 4), k_rope=engine.qkv)

@@ -1,8 +1,11 @@
 """Generates with SGLang: `run_sglang.py JOB.json RESULT.json`. Each round of prompts is one batch."""
 
 import json
+import os
 import sys
 from pathlib import Path
+
+import torch
 
 ON_CPU = {
     "attention_backend": "pagefill",
@@ -15,17 +18,38 @@ ON_CPU = {
     "skip_tokenizer_init": True,
 }
 
+if os.environ.get("FROZEN_DRAFT"):  # SGLang's processes all run this
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    # With any backend, SGLang's scheduler for the CPU passes this worker a keyword that it lacks.
+    HookRegistry.register(
+        "sglang.srt.speculative.frozen_kv_mtp_worker_v2.FrozenKVMTPWorkerV2.forward_batch_generation",
+        lambda forward, worker, batch, pp_proxy_tensors: forward(worker, batch),
+        HookType.AROUND,
+    )
+
 
 def main(job):
+    """Two settings are ours: `image` is every prompt's embedded image, and `rank` takes all prompts."""
     import sglang
 
-    engine = sglang.Engine(model_path=job["model"], **ON_CPU | job["settings"])
-    sampling = {"temperature": 0, "max_new_tokens": job["new_tokens"], "ignore_eos": True}
-    outputs = [
-        output
-        for prompts in job["rounds"]
-        for output in engine.generate(input_ids=prompts, sampling_params=sampling)
-    ]
+    settings = ON_CPU | job["settings"]
+    image, rank = settings.pop("image", None), settings.pop("rank", None)
+    engine = sglang.Engine(model_path=job["model"], **settings)
+    if settings.get("is_embedding"):
+        outputs = [output for prompts in job["rounds"] for output in engine.encode(input_ids=prompts)]
+        return {"embeddings": [output["embedding"] for output in outputs]}
+
+    def generate(prompts):
+        sampling = {"temperature": 0, "max_new_tokens": job["new_tokens"], "ignore_eos": True}
+        images = image and [
+            [{"format": "precomputed_embedding", "feature": torch.tensor(image)}] for _ in prompts
+        ]
+        return engine.generate(
+            input_ids=prompts, image_data=images, sampling_params=sampling, routed_dp_rank=rank
+        )
+
+    outputs = [output for prompts in job["rounds"] for output in generate(prompts)]
     passes = [output["meta_info"].get("spec_verify_ct", job["new_tokens"] - 1) for output in outputs]
     return {
         "tokens": [output["output_ids"] for output in outputs],

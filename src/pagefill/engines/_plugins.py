@@ -1,6 +1,4 @@
-"""The entry points that vLLM and SGLang call in each of their processes. They only register names."""
-
-from typing import Any
+"""The entry points that vLLM and SGLang call in each of their processes. They only register."""
 
 from pagefill import env
 
@@ -21,16 +19,6 @@ def register_with_vllm() -> None:
 
 
 def register_with_sglang() -> None:
-    from sglang.srt.arg_groups import choices
-    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from pagefill.engines._sglang import hooks
 
-    choices.add_attention_backend_choices(["pagefill"])
-    choices.add_deterministic_attention_backend_choices(["pagefill"])
-    choices.add_radix_supported_deterministic_attention_backend_choices(["pagefill"])
-    register_attention_backend("pagefill")(_sglang_backend)
-
-
-def _sglang_backend(runner: Any) -> Any:
-    from pagefill.engines._sglang import PagefillBackend
-
-    return PagefillBackend(runner)
+    hooks.register()

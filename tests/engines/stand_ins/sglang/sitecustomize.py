@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib.machinery
+import importlib.util
+import os
 import sys
 import types
 from pathlib import Path
@@ -15,10 +17,19 @@ for operator in ("nms", "qnms"):
         f"torchvision::{operator}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
     )
 
+# SGLang would import hundreds of models at each start.
+USED = ("bert", "deepseek_v2", "exaone4", "gemma", "gpt_oss", "llama", "mimo", "transformers")
+MODELS = Path(importlib.util.find_spec("sglang").origin).with_name("srt").glob("models/*.py")
+os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(m.stem for m in MODELS if not m.stem.startswith(USED))
+
 
 def assign_extend_cache_locs_cpu(rows, table, starts, stops, out, _width):
     slots = torch.cat([table[row, start:stop] for row, start, stop in zip(rows, starts, stops, strict=True)])
     out[: len(slots)] = slots
+
+
+def assign_draft_cache_locs_contiguous_cpu(rows, table, starts, out, width, branches, steps):
+    assign_extend_cache_locs_cpu(rows, table, starts, starts + branches * steps, out, width)
 
 
 def assign_req_to_token_pool_cpu(rows, table, starts, stops, slots, _width):
@@ -43,6 +54,12 @@ def fill_bonus_tokens_cpu(tokens, counts, out, stride):
     out[:] = tokens.flatten()[torch.arange(len(counts)) * stride + counts - 1]
 
 
+def build_tree_kernel_efficient_cpu(*arguments):
+    from sglang.kernels.ops.speculative.spec_tree import sgl_build_tree_kernel_triton
+
+    sgl_build_tree_kernel_triton(*arguments)
+
+
 def verify_tree_greedy_cpu(**tensors):
     from sglang.kernels.ops.speculative.spec_tree import verify_tree_greedy_triton
 
@@ -53,6 +70,17 @@ def reconstruct_indices_from_tree_mask(*arguments):
     from sglang.kernels.ops.speculative.reconstruct_tree import reconstruct_indices_from_tree_mask_triton
 
     reconstruct_indices_from_tree_mask_triton(*arguments)
+
+
+def gemma_qkv_rmsnorm_cpu(q, k, v, q_weight, k_weight, head_dim, eps, **_):
+    for tensor, weight in ((q, q_weight), (k, k_weight), (v, None)):
+        if tensor is not None:
+            heads = tensor.unflatten(-1, (-1, head_dim))
+            heads.copy_(torch.rms_norm(heads, [head_dim], weight, eps))
+
+
+def gemma_rmsnorm_residual_scalar_cpu(states, weight, residual, scalar, eps):
+    return (torch.rms_norm(states, weight.shape, weight, eps) + residual) * scalar
 
 
 class Kernels(types.ModuleType):
@@ -81,3 +109,12 @@ class Finder:
 
 
 sys.meta_path.append(Finder())
+# Gemma 4 looks these up as it is imported.
+for operator in (
+    "gemma_qkv_rmsnorm_cpu",
+    "gemma_rmsnorm_residual_scalar_cpu",
+    "gemma_dual_rmsnorm_residual_scalar_cpu",
+    "gemma4_fused_routing_cpu",
+    "gemma_routing_post_topk_cpu",
+):
+    setattr(torch.ops.sgl_kernel, operator, getattr(Kernels("sgl_kernel"), operator))

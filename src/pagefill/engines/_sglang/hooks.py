@@ -1,0 +1,119 @@
+"""What pagefill changes in SGLang, through its two registries of hooks. No other backend is touched."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups import choices
+from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from pagefill.engines._sglang import images
+
+NAME = "pagefill"
+_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+# These admit only backends that SGLang knows to have windows, sinks or chunks.
+_ARCHITECTURES = ("GptOss", "Gemma4", "Llama4", "Exaone4", "ExaoneMoE", "ExaoneMoe")
+# These admit trees over pages above 1 only with backends that it knows to read them.
+_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
+_ADDER = "managers.scheduler_components.prefill_admission.PrefillAdder"
+
+Resolve = Callable[[Any], None]
+
+
+def register() -> None:
+    choices.add_attention_backend_choices([NAME])
+    choices.add_deterministic_attention_backend_choices([NAME])
+    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
+    register_attention_backend(NAME)(_backend)
+    register_resolution_hook("handle_model_specific_adjustments")(_admit_models)
+    register_resolution_hook("handle_speculative_decoding")(_admit_trees)
+    register_resolution_hook("handle_model_capability_adjustments")(_keep_encoders_prompts_whole)
+
+
+def _is_chosen(args: Any) -> bool:
+    return NAME in attention_backends_of(resolved_view(args))
+
+
+def _resolve_as(name: str, args: Any, resolve: Resolve) -> None:
+    """Run a step of SGLang's settings, which sees `name` wherever ours was given."""
+    ours = [field for field in _FIELDS if getattr(resolved_view(args), field) == NAME]
+    declare_resolution(args, NAME, **dict.fromkeys(ours, name))
+    resolve(args)
+    declare_resolution(args, NAME, **dict.fromkeys(ours, NAME))
+
+
+def _admit_models(args: Any, resolve: Resolve) -> None:
+    if _is_chosen(args) and model_config_of(args).hf_config.architectures[0].startswith(_ARCHITECTURES):
+        return _resolve_as("triton", args, resolve)
+    return resolve(args)
+
+
+def _admit_trees(args: Any, resolve: Resolve) -> None:
+    if _is_chosen(args) and (resolved_view(args).speculative_algorithm or "").upper() in _ALGORITHMS:
+        return _resolve_as("flashinfer", args, resolve)
+    return resolve(args)
+
+
+def _keep_encoders_prompts_whole(args: Any, resolve: Resolve) -> None:
+    """Each token of an encoder depends on the later ones, yet SGLang would cache and chunk BERT's prompts."""
+    resolve(args)
+    if _is_chosen(args) and "bert" in model_config_of(args).hf_config.model_type:
+        declare_resolution(
+            args, NAME, disable_radix_cache=True, chunked_prefill_size=args.chunked_prefill_size or -1
+        )
+
+
+def _backend(runner: Any) -> Any:
+    from pagefill.engines._sglang.backend import PagefillBackend
+
+    # Only now, since a hook imports its target.
+    algorithm, config = runner.spec_algorithm, runner.model_config.hf_config
+    if runner.is_draft_worker and algorithm.is_frozen_kv_mtp():
+        _wrap(
+            "speculative.frozen_kv_mtp_worker_v2.FrozenKVMTPDraftWorker._init_draft_attn_backend",
+            _frozen_draft,
+        )
+    elif runner.is_draft_worker:
+        _wrap("speculative.draft_utils.DraftBackendFactory._create_backend", _draft_backends)
+    if images.most_tokens(config):
+        _wrap(f"{_ADDER}._select_prefill_admission", images.first_chunk)
+        _wrap(f"{_ADDER}._add_chunked_req", images.later_chunk)
+        if config.model_type.startswith("gemma4"):
+            _wrap("models.gemma4_mm.Gemma4ForConditionalGeneration.prepare_attn_masks", _gemma_4_masks)
+    return PagefillBackend(runner)
+
+
+def _wrap(target: str, hook: Callable[..., Any]) -> None:
+    HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+    HookRegistry.apply_hooks()  # which skips a target that it has done
+
+
+def _draft_backends(
+    create: Callable[..., Any], factory: Any, field: str, known: dict[str, Any], *others: Any, **keywords: Any
+) -> Any:
+    from pagefill.engines._sglang.backend import DraftBackend, PagefillBackend
+
+    def ours() -> tuple[str, Any]:
+        if keywords.get("stamps_children"):
+            return NAME, DraftBackend(factory.draft_model_runner, factory.topk, factory.speculative_num_steps)
+        return NAME, PagefillBackend(factory.draft_model_runner)
+
+    return create(factory, field, known | {NAME: ours}, *others, **keywords)
+
+
+def _frozen_draft(create: Callable[..., Any], worker: Any) -> Any:
+    """Each branch of such a draft's tree is an ordinary decode over the target's cache."""
+    if worker._resolve_draft_backend_type() == NAME:
+        return worker.draft_model_runner.attn_backend
+    return create(worker)
+
+
+def _gemma_4_masks(prepare: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    """For us it would only log, untruly, that images attend causally."""
+    from sglang.srt.runtime_context import attention_backends
+
+    if attention_backends()[0] != NAME:
+        prepare(*arguments, **keywords)

@@ -1,0 +1,61 @@
+"""Reads the attention layers of the model that SGLang has loaded."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.runtime_context import attention_backends, get_exec
+
+from pagefill import env
+from pagefill.engines._sglang import images, refusals
+from pagefill.engines._sglang.layers import Layer
+from pagefill.engines._sglang.steps import Kind
+from pagefill.spec.cache import FP8
+
+
+def attention_modules(model: torch.nn.Module) -> Iterator[tuple[Any, torch.nn.Module]]:
+    """Each `RadixAttention`, and the module that calls it."""
+    for parent in model.modules():
+        # Models that SGLang takes from transformers keep theirs in a dict.
+        for module in (*parent.children(), *getattr(parent, "attention_instances", {}).values()):
+            if isinstance(module, RadixAttention):
+                yield module, parent
+
+
+def _widened_sinks(parent: torch.nn.Module | None) -> torch.Tensor | None:
+    """Otherwise each call would widen them, and a copy would miss an update of the weights."""
+    sinks = getattr(parent, "sinks", getattr(parent, "attention_sink_bias", None))
+    if sinks is not None and set(attention_backends()) == {"pagefill"}:  # another backend may need 16 bits
+        sinks.data = sinks.data.float()
+    return sinks
+
+
+def describe(runner: Any, pool: Any, module: Any, parent: torch.nn.Module | None) -> Layer:
+    config, stored = runner.model_config, pool.layer_router.layer(module.layer_id)
+    refusals.check_layer(runner, module, stored.view)
+    k_cache, v_cache = stored.kv()
+    if stored.view.use_hnd:
+        k_cache, v_cache = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+
+    window, causal = module.sliding_window_size, module.attn_type.value == "decoder"
+    if window > 0 and config.hf_config.architectures[0].startswith("MiMoV2"):
+        window -= 1  # SGLang's other models leave the token itself out of this count, as we do
+    chunk = (runner.attention_chunk_size or 0) if module.use_irope else 0
+    slopes = getattr(parent, "alibi_slopes", None)  # Baichuan's, which it does not pass
+    options = {
+        "causal": causal,
+        "scale": module.scaling,
+        "window": (window, -1 if causal else window),
+        "softcap": module.logit_cap,
+        "alibi_slopes": None if slopes is None else slopes.float(),
+        "invariant": bool(get_exec().deterministic.enable_deterministic_inference),
+    }
+    _widened_sinks(parent)
+    kind = Kind(window, chunk, images.seen_whole(config.hf_config, window), not stored.owner)
+    layer = Layer(kind, (-1, module.tp_q_head_num, module.qk_head_dim), k_cache, v_cache, options)
+    if k_cache.dtype in FP8 and module.k_scale is not None:
+        layer.k_scale, layer.v_scale = float(module.k_scale), float(module.v_scale)
+    if env.fp8_queries() and k_cache.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        layer.q_scale = module.q_scale_float or 1.0
+    return layer
