@@ -13,7 +13,8 @@ import triton.language as tl
 
 import emulator
 from pagefill.backends.triton import chips
-from triton_support import compiled
+from pagefill.jit.triton_kernel import target_of
+from pagefill.jit.triton_language import TYPES
 
 COLUMNS, DEPTH = 64, 256
 
@@ -39,9 +40,17 @@ def operands(dtype, rows=100):
 
 @functools.cache
 def kernel(chip, dtype, mfma_size=32):
-    with compiled(chips.named(chip).target) as built:
-        matmul[(1,)](*operands(dtype), matrix_instr_nonkdim=mfma_size)
-    return emulator.Kernel.of(*built)
+    element = "*" + TYPES[dtype].name
+    signature = dict(
+        zip(
+            matmul.arg_names, [element, element, "*fp32", "i32", "i32", "constexpr", "constexpr"], strict=True
+        )
+    )
+    constants = {"COLUMNS": COLUMNS, "STEP": 128 // dtype.itemsize}
+    aligned = {(index,): [["tt.divisibility", 16]] for index in (0, 1, 2, 4)}
+    aligned = {at: hints + [["tt.pointer_range", 32]] * (at < (3,)) for at, hints in aligned.items()}
+    source = triton.compiler.ASTSource(matmul, signature, constants, aligned)
+    return emulator.Kernel.of(triton.compile(source, target_of(chip), {"matrix_instr_nonkdim": mfma_size}))
 
 
 def is_right(kernel, dtype):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -35,6 +36,7 @@ def test_what_a_query_sees():
     assert row_mask(3, 6, window=(0, 1), causal=False) == ["...xx.", "....xx", ".....x"]
     assert row_mask(2, 6, window=(1, 0), sink_tokens=2) == ["xx.xx.", "xx..xx"]
     assert row_mask(2, 2, window=(0, 0), sink_tokens=2) == ["x.", "xx"]
+    assert row_mask(2, 6, window=(np.int64(1), np.int32(5))) == ["...xx.", "....xx"]
 
 
 def test_what_a_query_sees_under_a_rule():

@@ -156,7 +156,7 @@ def _row_mask(
         p = prefix + depth[i, None]
         j = torch.where(j < prefix, j, prefix + depth[new_token])  # from here on, the key's position
 
-    left, right = (-1, -1) if window is None else window
+    left, right = (-1, -1) if window is None else map(int, window)
     near = ((p - j <= left) | (left == -1)) & ((j - p <= right) | (right == -1))
     sink = (j < sink_tokens) & bool(sink_tokens > 0)
     return allowed & (near | sink), (p - j).abs()

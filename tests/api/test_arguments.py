@@ -1,5 +1,6 @@
 """Bad arguments to each public function are refused by name, and nothing is written."""
 
+import inspect
 import math
 import re
 
@@ -11,6 +12,7 @@ import pagefill
 from cases import BF16, E4M3, FP16, FP32
 from pagefill import Batch, PagefillError
 from pagefill.spec.memory import may_overlap
+from pagefill.spec.options import DEFAULTS
 
 
 def ones(*shape, dtype=BF16, **keywords):
@@ -46,7 +48,7 @@ BAD_FOR_ATTENTION = {
     "k_scale": [True, [1.0], ones(4), ones(2, 4, dtype=FP32), ones(2, 4, 2), ones(2, dtype=torch.int32)],
     "v_scale": [math.inf, ones(3, 4, 2, dtype=FP32)],
     "out": [
-        0, ones(4, 4, 8), ones(3, 32), ones(3, 4, 8, dtype=FP32), ones(3, 4, 16)[..., ::2],
+        0, ones(4, 4, 8), ones(3, 32), ones(3, 4, 8, dtype=FP16), ones(3, 4, 16)[..., ::2],
         ones(1, 4, 8).expand(3, 4, 8), ones(96).as_strided((3, 4, 8), (16, 8, 1)),
         ones(3, 4, 8).requires_grad_(),
     ],
@@ -78,6 +80,26 @@ def test_attention_and_explain(name, number):
         with refused(name):
             function(**good | {name: BAD_FOR_ATTENTION[name][number]})
     assert (good["out"] == 7).all()
+
+
+def test_the_keywords_are_the_declared_options():
+    keywords = {
+        name: parameter.default
+        for name, parameter in inspect.signature(pagefill.attention).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY and name not in ("out", "return_lse")
+    }
+    assert keywords == DEFAULTS._asdict()
+    assert keywords.keys() < BAD_FOR_ATTENTION.keys()
+
+
+def test_an_error_names_the_cause_and_the_mend():
+    with pytest.raises(PagefillError, match=r"cu_seqlens_q\[0\] is 4.*bounds of the requests"):
+        Batch.from_block_table([4, 1], [[0], [1]], [4, 2])
+    with pytest.raises(PagefillError, match=r"block_table is a list of tensors.*padded by -1"):
+        Batch.from_block_table([0, 2, 3], [torch.tensor([0, 1]), torch.tensor([2])], [4, 2])
+    head_major = ones(2, 2, 16, 8)
+    with pytest.raises(PagefillError, match=r"k_cache is .*transpose\(1, 2\)"):
+        pagefill.attention(**attention_arguments() | {"k_cache": head_major, "v_cache": head_major})
 
 
 def test_shapes_that_fitted_another_batch_are_checked_again():

@@ -7,10 +7,10 @@ import torch
 
 import pagefill
 from api_support import assert_same, everywhere, running
-from cases import E4M3, Case, build, check, check_call, draw
+from cases import BF16, E4M3, FP16, Case, build, check, check_call, draw
 
 PATHS = ("direct", "gather")
-# The Hopper kernel finds a row's peak in another way for each.
+# The Hopper kernel finds a row's max in another way for each.
 each_head = pytest.mark.parametrize(
     "heads",
     [{}, {"head_size": 128}, {"layout": "latent", "head_size": 576, "value_size": 512}],
@@ -126,6 +126,48 @@ def test_scores_that_are_all_far_below_zero(backend, path, heads):
     channel = -1 if case.head_size > 256 else 0
     data.q[..., channel], data.k[..., channel] = 512, -1024
     check(case, backend, path, data)
+
+
+@each_head
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("keys", [1, 300, 3000])
+def test_equal_scores_whose_rounding_alone_would_overflow_p(backend, path, heads, keys, invariant):
+    case = Case([(min(keys, 70), keys)], invariant=invariant, **heads)
+    data = draw(case, backend.device)
+    for values in (data.q, data.k, data.v):
+        values.fill_(16_640)
+    out, lse = build(case, backend.device, data).run(backend, path)
+    assert (out == 16_640).all()
+    assert (lse / (16_640**2 * case.head_size**0.5) - 1).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "size", "scale"), [(FP16, 1e4, None), (BF16, 1e9, None), (E4M3, 80, 1e6)])
+def test_huge_scores_give_the_value_of_the_best_key(backend, path, dtype, size, scale):
+    case = Case([(70, 900), (1, 3000)], dtype=dtype, scale=scale)
+    data = draw(case, backend.device)
+    data.q, data.k = data.q.clamp(-4, 4) * size, data.k.clamp(-4, 4) * size
+    call = build(case, backend.device, data)
+    out, lse = call.run(backend, path)
+    assert out.isfinite().all() and lse.isfinite().all()
+    # Where two keys are closer than a score's rounding, either may win.
+    agrees = ((out - call.reference()).abs() < 2**-6).all(-1)
+    assert agrees.float().mean() > 0.98
+
+
+def test_factors_that_only_together_are_in_range(backend, path):
+    call = build(Case(), backend.device)
+    call.options["scale"] = 1.0
+    wanted, _ = check_call(call, backend, path)
+    call.options |= {"scale": 2.0**-126, "q_scale": 2.0**126}
+    assert torch.equal(call.run(backend, path)[0], wanted)
+
+
+def test_rows_that_overlap_in_memory(backend, path):
+    call = build(Case([(4, 300)], q_heads=8, kv_heads=1), backend.device)
+    call.q = call.q.flatten(1)[:, : 64 + 7 * 8].contiguous().unfold(1, 64, 8)
+    out, _ = call.run(backend, path)
+    call.q = call.q.contiguous()
+    assert torch.equal(out, check_call(call, backend, path)[0])
 
 
 def test_softcap_saturates(backend, path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cases import Case, build, check, check_call, draw
+from cases import BF16, FP16, FP32, Case, build, check, check_call, draw
 
 REQUESTS = [(150, 700), (1, 333), (12, 5), (3, 0)]
 
@@ -57,3 +57,10 @@ def test_scores_are_scaled_then_capped_then_biased(backend, path):
         REQUESTS, scale=0.5, softcap=4.0, alibi="head", sink_logits=True, window=(90, 0), sink_tokens=4
     )
     check(case, backend, path)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_out_in_fp32_is_rounded_only_once(backend, path, dtype):
+    case = Case([(150, 700), (1, 5000)], dtype=dtype)
+    wide, _ = check(case.but(out_dtype=FP32), backend, path)
+    assert wide.dtype == FP32 and not torch.equal(wide, wide.to(dtype).float())

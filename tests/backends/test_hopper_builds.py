@@ -1,6 +1,5 @@
 """What can be known of the Hopper backend without a GPU: NVRTC builds it, and ptxas reports on it."""
 
-import dataclasses
 import re
 
 import pytest
@@ -8,11 +7,9 @@ import pytest
 from hopper_problems import BF16, E4M3, E5M2, FP16, build, problem
 from pagefill import PagefillError
 from pagefill.backends import hopper
-from pagefill.backends.hopper.launch import ARGUMENTS
 from pagefill.backends.hopper.tiling import choose_tiling
 from pagefill.backends.hopper.tma import choose_tma_loads
 from pagefill.jit import nvrtc
-from pagefill.planner import plan_format
 
 pytest.importorskip("cuda.bindings")
 
@@ -27,7 +24,7 @@ SPREAD = {
     "head-64": problem(d=64, group=3, causal=False),
     "head-72": problem(FP16, d=72, page=5),
     "head-192-128": problem(d=192, dv=128, page=1, form="varlen", group=1),
-    "head-256": problem(d=256, capped=True),
+    "head-256": problem(d=256, softcap=True),
     "head-576-512": problem(d=576, dv=512, page=64, group=16),
     "latent": problem(d=576, dv=512, page=64, group=16, latent=True),
     "latent-fp8-cache": problem(BF16, E4M3, d=576, dv=512, page=1, latent=True, **BY_TOKEN),
@@ -53,27 +50,6 @@ def test_builds_with_no_spill_and_no_serialised_wgmma(name):
     assert not re.search(r"warning|serializ|Potential Performance Loss|\(C75\d\d\)", log), log
 
 
-def test_python_and_cuda_agree_on_the_plan_and_the_arguments():
-    sizes = {
-        "Args": ARGUMENTS.size,
-        "Plan": 4 * plan_format.HEADER_WORDS,
-        "Record": 4 * plan_format.RECORD_WORDS,
-        "Merge": 4 * plan_format.MERGE_WORDS,
-        "RowMask": 4 * plan_format.ROW_MASK_WORDS,
-    }
-    offsets = {
-        (struct, field.name.lower()): 4 * field.value
-        for struct in ("Plan", "Record", "Merge", "RowMask")
-        for field in getattr(plan_format, struct.replace("Plan", "Header"))
-    }
-    offsets["Args", "value_factor"] = ARGUMENTS.size - int(ARGUMENTS.format.split()[-1][:-1]) - 4
-    claims = [f"sizeof({struct}) == {size}" for struct, size in sizes.items()]
-    claims += [f"__INTADDR__(&(({struct}*)0)->{name}) == {at}" for (struct, name), at in offsets.items()]
-    claims += [f"WHOLE == {plan_format.WHOLE}", f"FLAGGED == {plan_format.FLAGGED}"]
-    source = '#include "args.cuh"\n' + "".join(f"static_assert({claim});\n" for claim in claims)
-    assert nvrtc.compile_program(dataclasses.replace(build(problem()).program(), source=source)).cubin
-
-
 @pytest.mark.parametrize(("q", "kv"), [(BF16, BF16), (FP16, E4M3), (E4M3, E4M3)])
 @pytest.mark.parametrize("options", [{}, {"rule": "tree_mask", "alibi": True, **BY_TOKEN}])
 def test_every_head_size_has_a_tiling(q, kv, options):
@@ -83,14 +59,14 @@ def test_every_head_size_has_a_tiling(q, kv, options):
 
 
 def test_the_key_names_what_the_kernel_is_built_for():
-    key = str(build(problem(FP16, page=2048, vectorized=True, form="page_list", capped=True)))
+    key = build(problem(FP16, page=2048, vectorized=True, form="page_list", softcap=True)).key
     for word in (
         "page_size=2048",
         "layout=vectorized",
         "table=page_list",
         "float16",
         "head=128/128",
-        "capped",
+        "softcap",
     ):
         assert word in key
 
@@ -132,4 +108,4 @@ def test_tma_boxes_never_straddle_a_run_of_adjacent_keys(fields, keys):
 )
 def test_refusals_name_the_argument(fields, message):
     with pytest.raises(PagefillError, match=message):
-        hopper.kernel_for(problem(**fields), problem(**fields))
+        hopper.require_supported(problem(**fields))

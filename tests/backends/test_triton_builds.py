@@ -6,14 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
 import pagefill
+from api_support import problem_for
 from pagefill import PagefillError
 from pagefill.backends.triton import chips, require_supported
 from pagefill.backends.triton.launch import TritonKernel
+from pagefill.jit.triton_kernel import target_of
 from pagefill.spec.warm_flags import Layer
 
 CHIPS = ["gfx90a", "gfx942", "gfx950", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -29,14 +30,14 @@ BUSY = Layer(
 )
 
 
-def kernel(layer, chip):
-    problem = layer.problem(torch.device("cuda"))
-    return TritonKernel(problem, problem, chips.named(chip), 100)
+def attend_kernel(layer, chip):
+    problem = problem_for(layer)
+    return TritonKernel(problem, problem, chips.named(chip), 100).attend.compile(chip)
 
 
 def matrix_instructions(layer, chip):
     """Of a build that fits the chip, with its assembly."""
-    binary = kernel(layer, chip).compile().attend
+    binary = attend_kernel(layer, chip)
     assert binary.metadata.shared <= chips.named(chip).shared_bytes
     text = binary.asm["amdgcn" if chip.startswith("gfx") else "ptx"]
     found = re.findall(r"v_mfma\w+|(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S+", text)
@@ -57,7 +58,7 @@ def test_large_vectorized_pages(chip):
 @pytest.mark.parametrize(("head_size", "value_size"), [(128, 16), (32, 8)])
 def test_narrow_values_are_swizzled_like_keys(head_size, value_size):
     """ptxas 12.8 miscompiles them otherwise; see `describe_build`."""
-    binary = kernel(Layer(8, 2, head_size, value_size, invariant=True), "sm_90").compile().attend
+    binary = attend_kernel(Layer(8, 2, head_size, value_size, invariant=True), "sm_90")
     assert len(set(re.findall(r"swizzlingByteWidth = (\d+)", binary.asm["ttgir"]))) == 1
 
 
@@ -85,14 +86,14 @@ def test_the_largest_builds_fit(chip, layer):
 
 @pytest.mark.parametrize("layout", ["linear", "vectorized"])
 def test_unmasked_tiles_are_copied_ahead_16_bytes_at_a_time(layout):
-    asm = kernel(PLAIN._replace(layout=layout), "sm_90").compile().attend.asm
+    asm = attend_kernel(PLAIN._replace(layout=layout), "sm_90").asm
     loop = asm["ttgir"].split("scf.for")[1].split("scf.yield")[0]
     assert (loop.count("async_copy_global_to_local"), loop.count("ttng.warp_group_dot ")) == (2, 2)
     assert "cp.async.cg" in asm["ptx"] and loop.count("contiguity = 8") == 2
 
 
 def test_a_build_does_not_depend_on_the_pool_or_the_window():
-    problem = PLAIN._replace(window=True).problem(torch.device("cuda"))
+    problem = problem_for(PLAIN._replace(window=True))
     strides = problem.cache.k_strides._replace(page=2**20 + 8)
     other = problem._replace(
         cache=problem.cache._replace(pages=1, heads=1, k_strides=strides),
@@ -100,11 +101,11 @@ def test_a_build_does_not_depend_on_the_pool_or_the_window():
         masking=problem.masking._replace(left=4096, sink_tokens=16),
     )
     first, second = (TritonKernel(each, each, chips.named("sm_80"), 100) for each in (problem, other))
-    assert first._build == second._build
+    assert first.attend is second.attend
 
 
 def test_chips_that_are_not_listed():
-    assert chips.named("gfx1201").target.warp_size == 32
+    assert target_of(chips.named("gfx1201").name).warp_size == 32
     assert chips.named("sm_121").shared_bytes == chips.named("sm_120").shared_bytes
     with pytest.raises(PagefillError, match="chip is 'sm_75'"):
         chips.named("sm_75")
@@ -112,18 +113,20 @@ def test_chips_that_are_not_listed():
 
 def test_too_large_a_head_is_refused():
     with pytest.raises(PagefillError, match="k_cache is of head size 640"):
-        require_supported(Layer(1, 1, 640, 64).problem(torch.device("cuda")))
+        require_supported(problem_for(Layer(1, 1, 640, 64)))
 
 
 def test_rocm_imports_nothing_of_nvidias():
     script = f"""
 import sys, torch
 sys.path.insert(0, {str(Path(pagefill.__file__).parent.parent)!r})
-from pagefill import backends
+from pagefill.jit import recording
+from pagefill.spec.warm_flags import Layer
 for name in [name for name in sys.modules if name.split(".")[0] in ("cuda", "nvidia")]:
     del sys.modules[name]  # a CUDA build of torch loads some itself
 torch.version.hip, torch.cuda.is_available = "7.0", lambda: True
-print(backends.choose("auto", torch.device("cuda", 0))[0])
+with recording.into(recording.Recording(recording.Gpu("gfx942", 304), False, {{}})):
+    print(sys.modules["pagefill"].explain(**Layer(8, 2, 128).example()).backend)
 print(*(name for name in sys.modules if name.startswith(("cuda", "nvidia", "pagefill.backends.hopper"))))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["triton"]

@@ -1,6 +1,5 @@
 """`pagefill warm`, and PAGEFILL_NO_JIT."""
 
-import argparse
 import os
 from unittest import mock
 
@@ -9,17 +8,15 @@ import torch
 
 pytest.importorskip("triton")
 
+from api_support import problem_for
 from cases import E4M3, FP32, Case, build, check_call
 from pagefill import PagefillError, backends
-from pagefill.backends.triton import chips, compiler
-from pagefill.backends.triton.launch import TritonKernel
 from pagefill.cli import main, warm
-from pagefill.cli.dry_run import rehearse
 from pagefill.errors import MissingBuild
-from pagefill.jit import store
+from pagefill.jit.triton_kernel import Variant
+from pagefill.runtime.prebuild import jobs_of
 from pagefill.spec.warm_flags import Layer
 
-GPU = torch.device("cuda", 0)
 SMALL = Case([(3, 40)], head_size=16)
 ODD = SMALL.but(
     dtype=E4M3, out_dtype=FP32, head_size=24, value_size=40, form="token_table", run=4, rule="key_ranges",
@@ -34,10 +31,8 @@ def empty_caches(tmp_path, monkeypatch):
     monkeypatch.setenv("PAGEFILL_NO_JIT", "1")
 
 
-def layers(line):
-    parser = argparse.ArgumentParser()
-    warm.add_arguments(parser)
-    return list(warm.layers_of(parser.parse_args(line.split())))
+def attention_jobs(layer, backend, path):
+    return [job for job in jobs_of(warm.calls_of(layer, backend, [path]), "sm_90") if job.is_attention]
 
 
 @pytest.mark.parametrize(("case", "path"), [(SMALL, "gather"), (ODD, "direct")], ids=["plain", "odd"])
@@ -46,13 +41,17 @@ def test_the_command_that_the_error_names_makes_the_missing_build(empty_caches, 
     from conftest import Backend
     from triton_support import backend_on_cpu
 
-    def load(*arguments):
-        compiler.compile_build(*arguments[:3])
-        return compiler.Binaries(compiler.attend, compiler.merge_splits)
-
     def attend():
-        with backend_on_cpu("gfx942"), mock.patch.object(compiler, "load", load):
-            check_call(build(case, "cpu"), Backend("triton", torch.device("cpu")), path)
+        with backend_on_cpu("gfx942"):
+            interpret = Variant.__call__
+
+            def launch(variant, *arguments):
+                if variant.key:
+                    variant.build("gfx942")
+                interpret(variant, *arguments)
+
+            with mock.patch.object(Variant, "__call__", launch):
+                check_call(build(case, "cpu"), Backend("triton", torch.device("cpu")), path)
 
     with pytest.raises(PagefillError, match=r"PAGEFILL_NO_JIT.*lacks \[triton gfx942") as error:
         attend()
@@ -62,38 +61,31 @@ def test_the_command_that_the_error_names_makes_the_missing_build(empty_caches, 
     attend()
 
 
-def test_hopper_builds_need_no_gpu(empty_caches, monkeypatch, capsys):
+def test_hopper_builds_need_no_gpu(empty_caches, capsys):
     pytest.importorskip("cuda.bindings")
-    from pagefill.backends.hopper import launch
-
-    monkeypatch.setattr(launch.driver, "multiprocessors", lambda _: 132)
-    monkeypatch.setattr(warm, "rehearse", lambda *_: None)
-    problem = Layer(4, 1, 64).problem(GPU)
-    program = launch.HopperKernel(problem, problem)._build.program()
+    (job,) = attention_jobs(Layer(4, 1, 64), "hopper", "direct")
     with pytest.raises(MissingBuild):
-        store.build(program)
+        job.make()
     line = "warm --backend hopper --chip sm_90 --q-heads 8 --kv-heads 2 --tp 2 --head-size 64 --path direct"
     assert main(line.split()) == 0
-    assert "1 hopper builds for sm_90 are ready" in capsys.readouterr().out
-    assert store.build(program).cubin
+    assert "1 hopper builds for sm_90 are ready, with 1 small" in capsys.readouterr().out
+    assert job.make().cubin
 
 
 @pytest.mark.parametrize(
-    ("backend", "layout", "v_transposed"),
-    [("hopper", "vectorized", {True}), ("hopper", "linear", {True, False}), ("triton", "linear", {False})],
+    ("backend", "layout", "builds"),
+    [("hopper", "vectorized", 1), ("hopper", "linear", 2), ("triton", "linear", 1)],
 )
-def test_fp8_is_warmed_with_v_transposed_and_as_a_view_of_k(backend, layout, v_transposed):
+def test_fp8_is_warmed_with_v_transposed_and_as_a_view_of_k(backend, layout, builds):
     pytest.importorskip("cuda.bindings")
-    source = Layer(4, 1, 64, dtype="float8_e4m3fn", layout=layout).problem(GPU)
-    assert {
-        each.v_transposed for each, _ in warm._problems(source, backends.load(backend), ["gather"])
-    } == v_transposed
+    layer = Layer(4, 1, 64, dtype="float8_e4m3fn", layout=layout)
+    assert len(attention_jobs(layer, backend, "gather")) == builds
 
 
 def test_a_wide_head_is_warmed_as_a_latent_cache_too():
     pytest.importorskip("cuda.bindings")
-    keys = [key for key, _ in warm._jobs(Layer(16, 1, 576, 512), "hopper", "sm_90", ["direct"])]
-    assert [" latent " in key for key in keys] == [False, True]
+    jobs = attention_jobs(Layer(16, 1, 576, 512), "hopper", "direct")
+    assert [" latent " in job.name for job in jobs] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -102,18 +94,13 @@ def test_a_wide_head_is_warmed_as_a_latent_cache_too():
         Layer(2, 1, 16, layout="vectorized", rule="mask", sink_logits=True, k_scale="token"),
         Layer(2, 2, 16, table="token_table", run=32, page_size=1, window=True, q_scale="token"),
         Layer(2, 1, 16, table="page_list", rule="key_ranges", softcap=True, any_sign=True, alibi=True),
-        Layer(2, 1, 8, dtype="float8_e4m3fn", table="varlen", rule="tree_mask", v_scale="head"),
+        Layer(2, 1, 8, dtype="float8_e4m3fn", out_dtype="float16", rule="tree_mask", v_scale="head"),
+        Layer(2, 1, 8, table="varlen", page_size=1, not_causal=True, invariant=True),
     ],
     ids=lambda layer: layer.table,
 )
-def test_a_rehearsal_needs_just_the_build_that_was_made(layer):
-    from triton_support import backend_on_cpu
-
-    problem = layer.problem(GPU)
-    wanted = TritonKernel(problem, problem, chips.named("sm_90"), 1)._build
-    with backend_on_cpu(), mock.patch.object(compiler, "load", wraps=compiler.load) as load:
-        rehearse(layer, "triton", "direct", torch.device("cpu"))
-    assert [call.args[0] for call in load.call_args_list] == [wanted]
+def test_flags_describe_a_call_that_has_those_flags(layer):
+    assert Layer.of(problem_for(layer)) == layer
 
 
 @pytest.mark.gpu
@@ -135,7 +122,7 @@ def test_warming_on_a_gpu(name, capsys):
         ("--q-heads 4 --head-size 64 --layout vectorized --page-size 5", "--layout"),
         ("--q-heads 4 --head-size 64 --kv-dtype float16", "--dtype"),
         ("--q-heads 4 --head-size 64 --alignment 1", "--alignment"),
-        ("--q-heads 4 --head-size 64 --chip tpu", "chip is 'tpu'"),
+        ("--q-heads 4 --head-size 64 --chip tpu", "--chip is 'tpu'"),
         ("--q-heads 4 --head-size 64 --chip sm_80 --backend hopper", "--chip"),
         ("--q-heads 4 --head-size 33 --chip sm_90 --backend hopper", "head size 33"),
     ],

@@ -1,4 +1,4 @@
-"""Builds the gather, arrange, write and merge kernels for GPUs without one, and reads their code."""
+"""Builds the gather, transpose, write and merge kernels for GPUs without one, and reads their code."""
 
 import contextlib
 import re
@@ -8,22 +8,23 @@ import pytest
 import torch
 
 import pagefill
-from api_support import triton_on_cpu
+from api_support import problem_for, triton_on_cpu
 from case_layouts import arrange
 from case_tables import FORMS
 from cases import BF16, E4M3, E4M3_UZ, E5M2, FP16, Case, build
 from pagefill.kv import on_cpu
-from pagefill.runtime.gather_indices import Indices
 from pagefill.runtime.gather_path import copy_rows
+from pagefill.spec.batch_state import Indices
 from pagefill.spec.cache import describe_cache
 from pagefill.spec.warm_flags import Layer
 
+triton = pytest.importorskip("triton")
 triton_support = pytest.importorskip("triton_support")
 
 
 @contextlib.contextmanager
-def building(target=triton_support.SM_90):
-    with triton_on_cpu(), triton_support.compiled(target) as built:
+def building(chip="sm_90"):
+    with triton_on_cpu(), triton_support.compiled(chip) as built:
         yield built
 
 
@@ -61,12 +62,12 @@ def test_the_gather_moves_16_bytes_at_a_time(layout, dtype, wide, size):
     assert in_flight >= 8
 
 
-def arranger_build(requests=3, rows=40, **changes):
+def transpose_build(requests=3, rows=40, **changes):
     layer = Layer(8, 8, 128, dtype="float8_e4m3fn")._replace(**changes)
     _, v = layer.caches(16, "cpu")
     slots, starts = torch.zeros(rows, dtype=torch.int32), torch.zeros(requests + 1, dtype=torch.int32)
     with building() as built:
-        on_cpu.v_transposer(layer.problem(v.device), slots, starts, rows)(v, v)
+        on_cpu.transpose_v(problem_for(layer), v, slots, starts, v[: rows // 16 + 1])
     (kernel,) = built
     return kernel
 
@@ -84,19 +85,19 @@ def arranger_build(requests=3, rows=40, **changes):
     ],
     ids=str,
 )
-def test_arranging_moves_16_bytes_at_a_time_where_it_can_and_spills_nothing(changes, loads, tmp_path):
-    kernel = arranger_build(**changes)
+def test_transposing_moves_16_bytes_at_a_time_where_it_can_and_spills_nothing(changes, loads, tmp_path):
+    kernel = transpose_build(**changes)
     assert set(accesses(kernel, "st")) == {16}
     assert set(accesses(kernel, "ld")) == {4} | loads  # indices and data
     assert kernel.asm["ptx"].count("bar.sync") <= 8  # addresses that pass through shared memory take over 20
-    (cubin := tmp_path / "arrange.cubin").write_bytes(kernel.asm["cubin"])
-    cuobjdump = triton_support.triton.knobs.nvidia.cuobjdump.path
+    (cubin := tmp_path / "transpose.cubin").write_bytes(kernel.asm["cubin"])
+    cuobjdump = triton.knobs.nvidia.cuobjdump.path
     assert " STACK:0 " in subprocess.check_output([cuobjdump, "-res-usage", cubin], text=True)
 
 
-def test_arranging_builds_once():
+def test_transposing_builds_once():
     sizes = (1, 1), (16, 32), (3, 41)
-    assert len({arranger_build(requests, rows).hash for requests, rows in sizes}) == 1
+    assert len({transpose_build(requests, rows).hash for requests, rows in sizes}) == 1
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -146,7 +147,7 @@ def test_merge_builds_once():
 def test_the_kernels_build_for_amd():
     call = build(Case([(1, 20)], layout="vectorized", cache_dtype=E4M3_UZ), "cpu")
     new = torch.zeros(1, 2, 64, dtype=BF16)
-    with building(triton_support.GPUTarget("hip", "gfx942", 64)) as built:
+    with building("gfx942") as built:
         pagefill.gather(call.k_cache, call.v_cache, call.batch())
         pagefill.write_kv(new, new, call.k_cache, call.v_cache, [0])
         pagefill.merge([new], [torch.zeros(1, 2)])

@@ -11,9 +11,11 @@ from case_layouts import LAYOUTS
 from case_tables import FORMS
 from cases import E4M3, Case, build
 from pagefill.kv import on_cpu
-from pagefill.runtime.gather_indices import Indices, Route, kernels_for
+from pagefill.runtime.gather_indices import kernels_for
 from pagefill.runtime.gather_path import Gatherer, gathered_problem
+from pagefill.spec.batch_state import Indices
 from pagefill.spec.cache import as_bits
+from pagefill.spec.problem import Operands
 
 ORDER = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15]
 UNWRITTEN = 0x7F  # a NaN, which no key holds
@@ -28,7 +30,7 @@ def described(call):
     return problem_of(call, table), table
 
 
-def assert_arranged(found, call, slots, starts):
+def assert_transposed(found, call, slots, starts):
     """Every key that has a slot is in its place. Returns how many there are."""
     pool, keys = as_bits(by_slot(call.k_cache, call.v_cache)[1]), 0
     found, starts = as_bits(found).cpu(), starts.tolist()
@@ -41,8 +43,8 @@ def assert_arranged(found, call, slots, starts):
     return keys
 
 
-def check_arranged(where, call, capacity=None):
-    """Arrange a call that is on the host, between two guard groups. Returns how many keys were checked."""
+def check_transposed(where, call, capacity=None):
+    """Transpose V of a call that is on the host, between two guard groups. Returns the keys checked."""
     problem, table = described(call)
     cache, capacity = problem.cache, table.max_kv_tokens if capacity is None else capacity
     slots, starts = on_cpu.gather_indices(table, cache, capacity, False)
@@ -51,14 +53,14 @@ def check_arranged(where, call, capacity=None):
     with running(where) as device:
         shape = groups + 2, cache.heads, cache.value_size, 16
         memory = torch.full(shape, UNWRITTEN, dtype=torch.int8, device=device)
-        arrange = kernels_for(device).v_transposer(problem, slots.to(device), starts.to(device), groups)
-        arrange(moved(call.v_cache, device), memory[1:-1].view(E4M3))
+        tensors = moved(call.v_cache, device), slots.to(device), starts.to(device), memory[1:-1].view(E4M3)
+        kernels_for(device).transpose_v(problem, *tensors)
     assert (memory[[0, -1]] == UNWRITTEN).all()
-    return assert_arranged(memory[1:-1], call, slots, starts)
+    return assert_transposed(memory[1:-1], call, slots, starts)
 
 
 def check_case(where, case):
-    assert check_arranged(where, build(case, "cpu")) == sum(case.kv_lens)
+    assert check_transposed(where, build(case, "cpu")) == sum(case.kv_lens)
 
 
 @with_triton
@@ -101,7 +103,7 @@ def test_sizes_and_runs(where, case):
 def test_every_byte_is_moved_as_it_is(where, layout):
     call = build(RAGGED.but(layout=layout), "cpu")
     as_bits(call.v_cache).random_(-128, 128, generator=torch.Generator().manual_seed(0))
-    assert check_arranged(where, call) == sum(RAGGED.kv_lens)
+    assert check_transposed(where, call) == sum(RAGGED.kv_lens)
 
 
 @with_triton
@@ -112,14 +114,14 @@ def test_a_run_may_be_broken_where_no_query_looks(where, entry):
     entries = call.table["req_to_token"]
     seen = int((entries >= 0).sum())
     entries[entries < 0] = len(call.v_cache) * 16 - 1 if entry == "last" else entry
-    assert check_arranged(where, call) == (seen if entry in (-1, 10**6) else 110)
+    assert check_transposed(where, call) == (seen if entry in (-1, 10**6) else 110)
 
 
 @with_triton
 @pytest.mark.parametrize("layout", ["paged", "vectorized"])
 @pytest.mark.parametrize(("capacity", "keys"), [(0, 0), (69, 0), (70, 70), (104, 73), (136, 120)])
 def test_requests_that_do_not_fit_harm_no_other(where, layout, capacity, keys):
-    assert check_arranged(where, build(RAGGED.but(layout=layout), "cpu"), capacity) == keys
+    assert check_transposed(where, build(RAGGED.but(layout=layout), "cpu"), capacity) == keys
 
 
 @with_triton
@@ -142,7 +144,7 @@ def test_damaged_tables(where, case):
             if isinstance(tensor, torch.Tensor) and name != "cu_seqlens_q":
                 place = tuple(rng.choice((tensor >= 0).nonzero().tolist()))
                 tensor[place] = rng.choice([-1, 0, 1, 17, 2**31, 2**32 + 1, -(2**62)])
-        checked += check_arranged(where, call, rng.choice([100, 300]))
+        checked += check_transposed(where, call, rng.choice([100, 300]))
     assert checked > 200
 
 
@@ -152,7 +154,7 @@ def test_starts_at_the_end_of_their_range(where):
     call = build(RAGGED.but(requests=[(1, 20)] * 4), "cpu")
     call.table["block_table"] = call.table["block_table"][:, :1].expand(4, 2**26)
     call.table["kv_lens"][1:] = 2**30 - 1
-    assert check_arranged(where, call) == 20
+    assert check_transposed(where, call) == 20
 
 
 @with_triton
@@ -162,10 +164,11 @@ def test_a_gatherer_gives_k_by_row_and_v_as_its_problem_says(where):
     slots, starts = on_cpu.gather_indices(table, problem.cache, 137, False)
     with running(where) as device:
         problem, indices = problem._replace(device=device), Indices(slots.to(device), starts.to(device))
-        gatherer = Gatherer(problem, True, Route("helper", 137), indices)
-        k, v, _, _ = gatherer(call.k_cache.to(device), call.v_cache.to(device), 1.0, 1.0)
+        caches = call.k_cache.to(device), call.v_cache.to(device)
+        with Gatherer(problem, True, indices)(Operands(None, *caches, None, None, None, {})) as operands:
+            k, v = operands.k, operands.v
     gathered = gathered_problem(problem, 16, len(k), True)
     assert gathered.v_transposed and gathered.cache.v_strides == (v.stride(0), 0, v.stride(1))
     assert (v.dtype, v.shape[1:], v.is_contiguous()) == (E4M3, (2, 40, 16), True)
     assert_same(k[:137], by_slot(call.k_cache, call.v_cache)[0][slots.long()])
-    assert assert_arranged(v, call, slots, starts) == 137
+    assert assert_transposed(v, call, slots, starts) == 137

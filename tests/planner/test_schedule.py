@@ -3,21 +3,22 @@
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from triton.backends.compiler import GPUTarget
 
 import triton_support
 from pagefill import PagefillError
+from pagefill.jit.triton_kernel import Variant
 from pagefill.planner.scheduler import Scheduler
 from pagefill.spec.masking import describe_masking
 from pagefill.spec.table import Table
 from plan_cases import CAUSAL, FORMS, RULES, check_case, draw_case
-from plans import make_plan, records
+from plans import header, make_plan, records
 
 SCHEDULER = Scheduler(8, 4, 128, 128, 132, 2**40, 1, CAUSAL, True)
 
@@ -32,7 +33,8 @@ def test_random_batches(form, rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_plans_repeat_word_for_word(rule):
     case = draw_case(random.Random(1), "page_list", rule, [(5, 900), (2, 70)], split=True, tile_keys=32)
-    assert (check_case(case) == check_case(case)).all()
+    first, second = check_case(case), check_case(case)
+    assert records(first) == records(second) and bytes(header(first)) == bytes(header(second))
 
 
 def test_more_requests_and_records_than_a_program_takes_at_once():
@@ -93,18 +95,24 @@ def test_size_does_not_branch_on_shapes():
 
 
 def test_a_scheduler_needs_no_triton():
-    program = "import sys, pagefill.kernels.schedule; sys.exit('triton.language' in sys.modules)"
+    program = "import sys, pagefill.planner.scheduler; sys.exit('triton.language' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True, env={"PYTHONPATH": ":".join(sys.path)})
 
 
-@pytest.mark.parametrize(
-    "target", [triton_support.SM_90, GPUTarget("hip", "gfx942", 64)], ids=["sm_90", "gfx942"]
-)
-def test_a_few_builds_serve_every_batch(target):
-    with triton_support.compiled(target) as built:
+def test_an_ordinary_batch_is_one_launch():
+    with mock.patch.object(Variant, "__call__") as launch:
+        for form in FORMS:
+            case = draw_case(random.Random(0), form, "none", [(1, 900), (70, 70)], group=4)
+            case.scheduler.plan(case.table, case.tokens, case.packing)
+    assert launch.call_count == len(FORMS)
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+def test_a_few_builds_serve_every_batch(chip):
+    with triton_support.compiled(chip) as built:
         for seed in range(48):
             rng = random.Random(seed)
             case = draw_case(rng, FORMS[seed % 4], RULES[seed // 4 % 4], workers=132)
             case.scheduler.plan(case.table, case.tokens, case.packing)
-    assert len({kernel.name for kernel in built}) == 6
-    assert len({kernel.hash for kernel in built}) <= 12
+    assert len({kernel.name for kernel in built}) == 3
+    assert len({kernel.hash for kernel in built}) <= 8

@@ -5,12 +5,11 @@ import random
 import pytest
 import torch
 
-from pagefill.planner.plan_format import Header
 from pagefill.planner.scheduler import Scheduler
 from pagefill.planner.stages.balance import COST
 from pagefill.spec.table import Table
 from plan_cases import CAUSAL, bounds
-from plans import make_plan, makespan, merges, records, row_tiles
+from plans import header, make_plan, makespan, merges, records, row_tiles
 
 _rng = random.Random(0)
 # name: ([(new tokens, all tokens)], query heads, KV heads)
@@ -50,39 +49,39 @@ def test_decodes_run_beside_a_prefill(split):
     plan, finish, mean = planned(*BALANCED["mixed"], split=split, has_decode_queue=True)
     print(f"mixed, with a decode queue: {finish / mean:.3f}")
     listed = records(plan)
-    main, side = listed[: -plan[Header.DECODE_RECORDS]], listed[-plan[Header.DECODE_RECORDS] :]
+    main, side = listed[: -header(plan).decode_records], listed[-header(plan).decode_records :]
     assert {record.q_len for record in main} == {2048}
     assert [record.q_len for record in side] == [1] * 63
     assert [record.steps for record in side] == sorted((record.steps for record in side), reverse=True)
     share = sum(record.steps for record in side) / sum(record.steps for record in listed)
-    assert 0.8 * share <= plan[Header.DECODE_WORKERS] / 132 <= share
+    assert 0.8 * share <= header(plan).decode_workers / 132 <= share
     assert finish <= 1.1 * mean
 
 
 def test_a_decode_that_needs_cutting_stays_in_the_main_queue():
     lengths, *heads = BALANCED["mixed"]
     plan, finish, mean = planned([*lengths, (1, 500_000)], *heads, has_decode_queue=True)
-    assert plan[Header.DECODE_RECORDS] == 63
+    assert header(plan).decode_records == 63
     assert sum(record.kv_len == 500_000 for record in records(plan)) > 1
     assert finish <= 1.1 * mean
 
 
 @pytest.mark.parametrize("name", ["chunk", "many-short", "verify"])
-def test_work_of_one_kind_has_no_side_queue(name):
+def test_work_of_one_kind_has_no_decode_queue(name):
     plan, _, _ = planned(*BALANCED[name], has_decode_queue=True)
-    assert plan[Header.DECODE_RECORDS] == plan[Header.DECODE_WORKERS] == 0
+    assert header(plan).decode_records == header(plan).decode_workers == 0
 
 
 @pytest.mark.parametrize("name", ["fresh", "chunk", "token-pages", "many-short"])
 def test_prefills_go_head_by_head(name):
     plan, _, _ = planned(*BALANCED[name])
-    assert plan[Header.BY_HEAD] == plan[Header.RECORDS]
+    assert header(plan).by_head == header(plan).records
 
 
 def test_decodes_and_records_that_are_cut_do_not_go_head_by_head():
-    assert planned(*BALANCED["verify"])[0][Header.BY_HEAD] == 0
+    assert header(planned(*BALANCED["verify"])[0]).by_head == 0
     plan, finish, mean = planned([(1100, 100_000)], 32, 8)
-    assert 0 < plan[Header.BY_HEAD] <= min(n for n, record in enumerate(records(plan)) if record.part >= 0)
+    assert 0 < header(plan).by_head <= min(n for n, record in enumerate(records(plan)) if record.part >= 0)
     assert finish <= 1.04 * mean
 
 

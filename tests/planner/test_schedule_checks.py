@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from pagefill.planner.plan_format import FLAGGED
 from pagefill.spec.masking import describe_masking
 from pagefill.spec.table import Table
 from plan_cases import CAUSAL, RULES, check_case, draw_case
@@ -39,9 +38,9 @@ def test_bad_query_bounds_flag_every_row(index, value, rule):
     case = sound_case("block_table", rule, group=24, tile_rows=64)
     case.table.cu_seqlens_q[index] = value
     plan = make_plan(case.scheduler, case.table, 9)
-    found = [(r.q_start, r.q_len, r.first_row, r.kv_len, r.steps, r.part) for r in records(plan)]
-    assert found == [(0, 9, row, 0, 1, FLAGGED) for row in range(0, 9 * 24, 64)]
-    assert rule == "none" or not any(any(row_mask.words) for row_mask in row_masks(plan, 9))
+    found = [(r.q_start, r.q_len, r.first_row, r.kv_len, r.steps, r.flagged) for r in records(plan)]
+    assert found == [(0, 9, row, 0, 1, 1) for row in range(0, 9 * 24, 64)]
+    assert rule == "none" or not any(any(vars(row_mask).values()) for row_mask in row_masks(plan, 9))
 
 
 @pytest.mark.parametrize("form", ["block_table", "token_table"])
@@ -54,7 +53,7 @@ def test_lengths(form):
 def test_a_length_of_2_to_the_30():
     table = Table("varlen", torch.tensor([0, 1]), starts=torch.tensor([0, 2**30]))
     scheduler = sound_case("varlen", pages=2**31).scheduler
-    assert [record.part for record in records(make_plan(scheduler, table, 1))] == [FLAGGED]
+    assert [record.flagged for record in records(make_plan(scheduler, table, 1))] == [1]
 
 
 def test_request_indices():

@@ -6,14 +6,17 @@ import pytest
 import torch
 
 import pagefill
-from api_support import keywords_of, problem_of
-from cases import E4M3, Case, build
-from pagefill import Batch, PagefillError, backends
-from pagefill.jit import streams
+from api_support import problem_of
+from cases import E4M3, Case, build, check, check_call
+from conftest import Backend
+from pagefill import PagefillError, backends
+from pagefill.jit import recording, streams
 from pagefill.kv import on_cpu
 from pagefill.planner.host import CpuPlanner
-from pagefill.runtime import dispatch, path_choice
-from pagefill.runtime import memo as calls
+from pagefill.runtime import dispatch, memo, path_choice, signature
+from pagefill.spec.batch_state import BatchState
+from pagefill.spec.options import DEFAULTS
+from pagefill.spec.warm_flags import Layer
 
 SMALL = Case(requests=[(3, 40), (1, 9)])
 
@@ -40,13 +43,14 @@ def test_explain_says_what_would_run_and_runs_nothing(backend, path):
     assert (said.backend, said.path) == (backend.name, path)
     assert said.gather_route == ("helper" if path == "gather" else None)
     assert all(part in str(said) for part in (said.backend, said.path, said.build, said.reason))
-    assert batch._derived == {}
+    assert batch._states == {}
 
 
 def test_fifteen_layers_plan_once(backend, path):
     call = build(SMALL, backend.device)
     batch, keywords = call.batch(), {"path": path, "backend": backend.name}
-    setting = calls.checked(call.q, call.k_cache, call.v_cache, batch._table, keywords_of(**keywords)).setting
+    given = DEFAULTS._replace(**keywords)
+    setting = memo.checked(call.q, call.k_cache, call.v_cache, batch._table, given, None).setting
     kernels = pagefill.runtime.gather_indices.kernels_for(backend.device)
     with (
         counting(type(setting.direct.planner), "plan") as plan,
@@ -74,7 +78,7 @@ def test_each_stream_and_capture_plans_for_itself(path, monkeypatch):
     batch, places = call.batch(), [(0, 0, None), (0, 7, None), (0, 7, 1), (0, 7, 2)]
     with counting(CpuPlanner, "plan") as plan, counting(on_cpu, "gather_indices") as indices:
         for now in places * 2:
-            monkeypatch.setattr(dispatch, "place_of", lambda index, now=now: now)
+            monkeypatch.setattr(dispatch, "stream_of", lambda index, now=now: now)
             layer(call, batch, path=path)
     assert (plan.call_count, indices.call_count) == (4, 4 * (path == "gather"))
 
@@ -92,16 +96,16 @@ def test_the_capture_id_is_asked_for_only_in_a_capture(monkeypatch):
     for name in state:
         monkeypatch.setattr(torch._C, name, lambda *_, name=name: state[name], raising=False)
     monkeypatch.setattr(streams, "_capture_query", lambda: query)
-    assert (streams.place_of(0), streams.place_of(1)) == (None, (1, 2**33, None))
+    assert (streams.stream_of(0), streams.stream_of(1)) == (None, (1, 2**33, None))
     state["_cuda_isCurrentStreamCapturing"] = True
-    assert streams.place_of(1) == (1, 2**33, 2**40 + 2**33)
+    assert streams.stream_of(1) == (1, 2**33, 2**40 + 2**33)
 
 
 def test_no_tokens_need_no_plan(backend, path):
     call = build(Case(requests=[(0, 20)]), backend.device)
     batch = call.batch()
     out, lse = layer(call, batch, return_lse=True, backend=backend.name, path=path)
-    assert (out.shape, lse.shape, batch._derived) == ((0, 4, 64), (0, 4), {})
+    assert (out.shape, lse.shape, batch._states) == ((0, 4, 64), (0, 4), {})
 
 
 def test_the_check_switch_reads_the_table_at_every_call(backend, monkeypatch):
@@ -115,11 +119,11 @@ def test_the_check_switch_reads_the_table_at_every_call(backend, monkeypatch):
 
 
 def test_remembered_checks_are_bounded(monkeypatch):
-    monkeypatch.setattr(calls, "MAX_CALLS", 4)
+    monkeypatch.setattr(signature, "MAX_CALLS", 4)
     call = build(SMALL, "cpu")
     for number in range(10):
         layer(call, call.batch(), scale=3.0 + number)
-    assert 0 < len(calls._calls) <= 4
+    assert 0 < len(memo._calls) <= 4
 
 
 MANY, VERY_MANY = path_choice.MIN_ROWS_PER_KEY, path_choice.MIN_ROWS_TO_TRANSPOSE
@@ -150,7 +154,7 @@ def preference(changes, keywords, tokens, bound, v_transposed=False, device="cud
         ({"page_size": 1}, {}, MANY - 1, MANY, False),
         ({"page_size": 1}, {}, MANY, None, False),
         ({"page_size": 1}, {}, MANY, MANY * path_choice.MAX_KEYS_PER_TOKEN + 1, False),
-        ({"page_size": 1}, {}, 2**28, path_choice.MAX_SCRATCH_BYTES // 512 + 1, False),
+        ({"page_size": 1}, {}, 2**28, path_choice.MAX_GATHER_BYTES // 512 + 1, False),
         ({"page_size": 1}, {"window": (9, 0)}, MANY, MANY, False),
         ({"page_size": 1}, {"invariant": True}, MANY, MANY, False),
     ],
@@ -175,7 +179,7 @@ def test_the_rule_of_auto(changes, keywords, tokens, bound, gathers):
     ],
     ids=str,
 )
-def test_the_rule_of_auto_where_v_is_arranged(changes, keywords, tokens, bound, gathers, reason):
+def test_the_rule_of_auto_where_v_is_transposed(changes, keywords, tokens, bound, gathers, reason):
     found, why = preference({"dtype": E4M3, **changes}, keywords, tokens, bound, v_transposed=True)
     assert found == gathers and reason in why
 
@@ -183,42 +187,55 @@ def test_the_rule_of_auto_where_v_is_arranged(changes, keywords, tokens, bound, 
 TOKEN_PAGES = SMALL.but(dtype=E4M3, form="page_list_full", page_size=1)
 
 
-def test_only_hopper_arranges_v_and_so_reuses_no_page_list(backend):
+def test_only_hopper_transposes_v_and_so_reuses_no_page_list(backend):
     route = build(TOKEN_PAGES, backend.device).explain(backend, "gather").gather_route
     assert route == ("helper" if backend.name == "hopper" else "reuse")
 
 
-def test_a_view_of_k_is_not_arranged_and_each_route_has_its_own_plan(monkeypatch):
+def test_a_view_of_k_is_not_transposed_and_each_route_has_its_own_plan(monkeypatch):
     monkeypatch.setattr(backends.load("cpu"), "transposes_v", lambda problem: not problem.latent)
     call = build(TOKEN_PAGES, "cpu")
     batch = call.batch()
     problem = problem_of(call, batch._table)
-    found = []
+    found, state = [], BatchState(batch._table)
     with counting(CpuPlanner, "plan") as plan, counting(backends.load("cpu"), "kernel_for") as kernel_for:
         for latent in (False, True):
             setting = path_choice.Setting(problem._replace(latent=latent), "cpu", "gather", 16)
             chosen = path_choice.choose(setting, batch._table, len(call.q))
-            dispatch.kept_plan(batch, setting, chosen, len(call.q), streams.HOST)
+            dispatch.kept_plan(state, setting, chosen, len(call.q))
             found.append((kernel_for.call_args.args[0].v_transposed, chosen.route.name))
     assert found == [(True, "helper"), (False, "reuse")]
     assert plan.call_count == 2
 
 
-def test_auto_gathers_what_the_backend_cannot_read_in_place(monkeypatch):
-    kernel_for = backends.load("cpu").kernel_for
+@pytest.mark.parametrize("head_size", [100, 111])
+def test_auto_takes_the_next_backend_that_can_run_a_call(head_size):
+    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("triton")
+    call = Layer(4, 2, head_size).example()
+    with recording.into(recording.Recording(recording.Gpu("sm_90", 132), False, {})):
+        said = pagefill.explain(**call)
+        assert said.backend == "triton" and f"head size {head_size}" in said.reason
+        with pytest.raises(PagefillError, match=f"head size {head_size}"):
+            pagefill.explain(**call, backend="hopper")
 
-    def choosy(problem, source):
-        if problem.cache.layout != "slots":
-            raise PagefillError("k_cache has pages")
-        return kernel_for(problem, source)
 
-    monkeypatch.setattr(backends.load("cpu"), "kernel_for", choosy)
-    monkeypatch.setattr(calls, "_calls", {})
-    monkeypatch.setattr(calls, "setting_for", path_choice.Setting)
-    k, batch = torch.ones(2, 4, 1, 8), Batch.from_block_table([0, 1], [[1]], [3])
-    assert pagefill.explain(k[0, :1], k, k, batch).path == "gather"
-    with pytest.raises(PagefillError, match="k_cache has pages"):
-        pagefill.explain(k[0, :1], k, k, batch, path="direct")
+@pytest.mark.parametrize("head_size", [100, 111])
+def test_auto_runs_what_hopper_refuses(gpu, head_size):
+    check(SMALL.but(head_size=head_size), Backend("auto", gpu), "auto")
+
+
+@pytest.mark.parametrize("name", ["kv_lens", "cu_seqlens_q"])
+def test_the_check_switch_notices_a_stale_batch(backend, path, name, monkeypatch):
+    monkeypatch.setenv("PAGEFILL_CHECK", "1")
+    call = build(SMALL, backend.device)
+    batch = call.batch()
+    for _ in range(2):
+        layer(call, batch, backend=backend.name, path=path)
+    call.table[name][1] -= 1
+    with pytest.raises(PagefillError, match=f"{name} has changed since its batch was planned"):
+        layer(call, batch, backend=backend.name, path=path)
+    check_call(call, backend, path)
 
 
 def test_a_latent_cache_is_gathered_once():

@@ -15,7 +15,8 @@ from case_tables import CONSTRUCTORS
 from cases import E4M3, FP32, Case, build
 from pagefill import Batch
 from pagefill.planner.host import CpuPlanner
-from pagefill.runtime import dispatch, gather_path, torch_ops
+from pagefill.planner.scheduler import Scheduler
+from pagefill.runtime import gather_path, operator_options
 
 SMALL = Case(requests=[(5, 40), (1, 9), (2, 2)])
 
@@ -38,15 +39,17 @@ class Recorder(TorchDispatchMode):
 
 @pytest.fixture
 def plannings():
-    """The key of each plan that is made."""
+    """The planner of each plan that is made."""
     made = []
 
-    def kept(batch, key, derive, kept=dispatch.kept):
-        if key not in batch._derived and key[0] != "scratch":
-            made.append(key)
-        return kept(batch, key, derive)
+    def counted(kind):
+        def plan(planner, *arguments, plan=kind.plan):
+            made.append(planner)
+            return plan(planner, *arguments)
 
-    with mock.patch.object(dispatch, "kept", kept):
+        return mock.patch.object(kind, "plan", plan)
+
+    with counted(CpuPlanner), counted(Scheduler):
         yield made
 
 
@@ -74,7 +77,7 @@ def inputs(lengths, device, layers=3):
 
 def test_every_operator_passes_opcheck(monkeypatch):
     for module in ("attention", "gather", "write", "merge"):
-        monkeypatch.setattr(f"pagefill.api.{module}.is_traced", lambda tensor: True)
+        monkeypatch.setattr(f"pagefill.api.{module}.needs_operators", lambda *values: True)
     (q, new, caches, slots), table = inputs([40, 9], "cpu", layers=1)
     batch = Batch.from_block_table(*table, max_kv_tokens=49)
     # A gather's spare rows are unspecified, and opcheck compares all rows.
@@ -111,7 +114,7 @@ def test_a_model_plans_once_and_does_not_recompile(backend, path, inside, planni
         batch = Batch.from_block_table(*table, max_kv_tokens=sum(lengths))
         plannings.clear()
         found = compiled(arguments, table, sum(lengths), batch)
-        assert len(plannings) == 1 and batch._derived == {}
+        assert len(plannings) == 1 and batch._states == {}
         assert_same(found, forward(same_arguments, table, sum(lengths), batch))
         torch.testing.assert_close(arguments[2], same_arguments[2], rtol=0, atol=0)
     assert counter.frame_count == 1
@@ -129,6 +132,23 @@ def test_inductor_in_inference_mode(backend, plannings):
         torch.testing.assert_close(found, forward(same_arguments, table), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+def test_a_loose_bound_costs_a_compiled_model_no_memory(backend):
+    (q, _, [(k, v)], _), table = inputs([40, 9], backend.device, layers=1)
+
+    def forward(q, k, v, table):
+        batch = Batch.from_block_table(*table, max_kv_tokens=2**28)
+        return pagefill.attention(q, k, v, batch, backend=backend.name)
+
+    def peak(function):
+        function(q, k, v, table)
+        torch.cuda.reset_peak_memory_stats()
+        function(q, k, v, table)
+        return torch.cuda.max_memory_allocated()
+
+    assert peak(torch.compile(forward, backend="aot_eager", fullgraph=True)) < peak(forward) + 2**20
+
+
 def test_graphs_cached_on_disk_do_not_outlive_an_upgrade(monkeypatch, tmp_path):
     def forward(q, k, v, table):
         return pagefill.attention(q, k, v, Batch.from_block_table(*table))
@@ -141,7 +161,7 @@ def test_graphs_cached_on_disk_do_not_outlive_an_upgrade(monkeypatch, tmp_path):
     size, plan = CpuPlanner.size, CpuPlanner.plan  # the new release lists each request twice
     monkeypatch.setattr(CpuPlanner, "size", lambda *arguments: 2 * size(*arguments))
     monkeypatch.setattr(CpuPlanner, "plan", lambda *arguments: plan(*arguments).repeat(2))
-    monkeypatch.setattr(torch_ops, "_RELEASE", "another")
+    monkeypatch.setattr(operator_options, "_RELEASE", "another")
     torch.compiler.reset()
     after = torch.compile(forward, fullgraph=True)(q, k, v, table)
     assert after.equal(before)

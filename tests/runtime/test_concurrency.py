@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 import pagefill
 from pagefill import Batch
 from pagefill.backends.cpu.kernel import CpuKernel
-from pagefill.runtime import dispatch
+from pagefill.jit.streams import HOST
+from pagefill.runtime import dispatch, gather_room
 from serving_support import CPU, Engine, synchronize
 
 THREADS = 4
@@ -77,14 +78,25 @@ def test_a_call_sees_all_that_the_one_before_wrote(backend):
         assert torch.equal(chain(lambda: None), wanted)
 
 
-def test_threads_never_share_scratch(monkeypatch):
-    """The triton backend's partial results wait there between two launches."""
-    engine, used = Engine(CPU, "direct"), []
-    monkeypatch.setattr(CpuKernel, "scratch", lambda _: torch.empty(1))
-    monkeypatch.setattr(CpuKernel, "run", lambda *arguments: used.append(arguments[-1]))
-    batch, done = engine.batch(), threading.Barrier(THREADS)
-    in_threads(lambda _: (engine.layers(batch, 3), done.wait()))
-    assert (len(used), len(set(map(id, used)))) == (3 * THREADS, THREADS)
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+def test_threads_and_streams_take_turns_at_the_gather_room(backend, monkeypatch):
+    monkeypatch.setattr(gather_room, "_rooms", {})
+    engines = [splitting_engine(backend, "gather", seed) for seed in range(THREADS)]
+    wanted = [engine.layers(engine.batch(), 1)[0][0] for engine in engines]
+    gather_room.reserve_gather_room(backend.device, 2**26)
+    (room,) = gather_room._rooms.values()
+    room.memory.zero_()
+    synchronize(backend.device)
+
+    def work(number):
+        with torch.cuda.stream(torch.cuda.Stream() if number % 2 else None):
+            return engines[number].layers(engines[number].batch(), 40)
+
+    results = in_threads(work)
+    synchronize(backend.device)
+    assert room.memory.any()
+    for own, first in zip(results, wanted, strict=True):
+        assert all(out.equal(first) for out, _ in own)
 
 
 def test_the_tensors_device_is_made_current_for_the_call_alone(monkeypatch):
@@ -100,7 +112,7 @@ def test_the_tensors_device_is_made_current_for_the_call_alone(monkeypatch):
         assert current == [engine.device]
         run(*arguments)
 
-    monkeypatch.setattr(dispatch, "place_of", lambda _: dispatch.HOST if current else None)
+    monkeypatch.setattr(dispatch, "stream_of", lambda _: HOST if current else None)
     monkeypatch.setattr(dispatch, "made_current", made_current)
     monkeypatch.setattr(CpuKernel, "run", checked_run)
     engine.check(engine.layers(engine.batch()))
@@ -132,7 +144,7 @@ def test_a_copy_of_a_used_batch_derives_its_own(path, duplicate):
     batch = engine.batch()
     engine.layers(batch)
     twin = duplicate(batch)
-    assert twin._derived == {}
+    assert twin._states == {}
     engine.check(engine.layers(twin))
 
 

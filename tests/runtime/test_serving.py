@@ -11,6 +11,7 @@ import torch
 
 import pagefill
 from pagefill import Batch, PagefillError
+from pagefill.runtime import gather_room
 from serving_support import Engine, hold_up, synchronize
 
 LAYERS = 15
@@ -84,6 +85,34 @@ def test_each_capture_of_one_batch_holds_its_own_planning(backend, path):
     for replay in reversed(replays):
         engine.refill()
         engine.check(replay())
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+def test_graphs_replay_side_by_side(backend, path, monkeypatch):
+    """Their keys are split, so each needs scratch, and neither may take the gather's room."""
+    monkeypatch.setattr(gather_room, "_rooms", {})
+    gather_room.reserve_gather_room(backend.device, 2**26)
+    engines = [Engine(backend, path, requests=2, tokens=8, longest=4096, seed=seed) for seed in (1, 2)]
+    replays = [captured(lambda e=e: e.layers(e.batch(), LAYERS), backend.device) for e in engines]
+    streams, results = [torch.cuda.Stream() for _ in engines], [[], []]
+    synchronize(backend.device)
+    for _ in range(5):
+        for number, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                results[number] = replays[number]()
+    synchronize(backend.device)
+    for engine, own in zip(engines, results, strict=True):
+        engine.check(own)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+def test_a_kept_batch_holds_only_its_plan(backend, path):
+    engine = Engine(backend, path, requests=2, tokens=8, longest=4096)
+    engine.layers(engine.batch())
+    gc.collect()
+    before, batch = torch.cuda.memory_allocated(), engine.batch()
+    engine.layers(batch)
+    assert torch.cuda.memory_allocated() - before < 2**18
 
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)

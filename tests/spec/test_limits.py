@@ -10,9 +10,11 @@ import pagefill
 from case_bounds import faults
 from cases import Case, build, check_call
 from pagefill import Batch, PagefillError
+from pagefill.planner.layout import lay_out
 from pagefill.planner.scheduler import Scheduler
 from pagefill.spec import limits
 from pagefill.spec.masking import FAR, describe_masking
+from pagefill.spec.options import MAX_SOFTCAP
 
 
 def vast(*shape, dtype=torch.bfloat16):
@@ -89,7 +91,7 @@ def test_the_largest_plans_and_grids_fit_in_32_bits(tokens, kv_heads):
     kv_heads, masking = min(kv_heads, heads), describe_masking(True, None, 0, "mask")
     bounds, mask = vast(limits.MAX_REQUESTS + 1, dtype=torch.int32), vast(limits.MAX_MASK, dtype=torch.bool)
     scheduler = Scheduler(kv_heads, heads // kv_heads, 16, 16, 1024, 1, 1, masking, True)
-    layout = scheduler.layout(Batch.from_varlen(bounds, mask=mask)._table, tokens)
+    layout = lay_out(scheduler, Batch.from_varlen(bounds, mask=mask)._table, tokens)
     assert max(layout.size, (layout.tiles + layout.parts) * kv_heads * 4) < 2**31
 
 
@@ -149,6 +151,6 @@ def test_the_most_heads(backend):
     check_call(build(Case([(3, 40)], q_heads=1024, kv_heads=512), backend.device), backend, "direct")
 
 
-@pytest.mark.parametrize("softcap", [limits.MAX_SOFTCAP, 1 / limits.MAX_SOFTCAP])
+@pytest.mark.parametrize("softcap", [MAX_SOFTCAP, 1 / MAX_SOFTCAP])
 def test_the_largest_and_smallest_caps(backend, softcap):
     check_call(build(Case([(20, 300)], softcap=softcap), backend.device), backend, "direct")

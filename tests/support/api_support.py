@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-import pagefill
 from pagefill.kv import on_cpu
+from pagefill.runtime import write
 from pagefill.spec.cache import as_bits
-from pagefill.spec.checks import Keywords, describe_call
+from pagefill.spec.call import describe_call
+from pagefill.spec.options import DEFAULTS
 
 # Tests marked with this run on PyTorch's operators, in Triton's interpreter, and on a GPU.
 everywhere = pytest.mark.parametrize(
@@ -24,7 +25,8 @@ def triton_on_cpu():
     pytest.importorskip("triton")
     from pagefill.kv import on_gpu
 
-    with mock.patch.multiple(on_cpu, create=True, **{name: getattr(on_gpu, name) for name in on_gpu.__all__}):
+    kernels = {name: getattr(on_gpu, name) for name in on_gpu.__all__}
+    with mock.patch.multiple(on_cpu, create=True, **kernels), mock.patch.object(write, "_writes", {}):
         yield
 
 
@@ -42,13 +44,16 @@ def running(where):
             yield torch.device("cpu")
 
 
-def keywords_of(**given):
-    """All of `attention`'s keywords, with its defaults for those not given."""
-    return Keywords(**pagefill.attention.__kwdefaults__ | given)
-
-
 def problem_of(call, table, **given):
-    return describe_call(call.q, call.k_cache, call.v_cache, table, keywords_of(**given))[0]
+    return describe_call(call.q, call.k_cache, call.v_cache, table, DEFAULTS._replace(**given), None)[0]
+
+
+def problem_for(layer):
+    """Of one of `warm`'s layers."""
+    call = layer.example()
+    tensors, table = [call.pop(name) for name in ("q", "k_cache", "v_cache")], call.pop("batch")._table
+    out = call.pop("out")
+    return describe_call(*tensors, table, DEFAULTS._replace(**call), out)[0]
 
 
 def moved(tensor, device):

@@ -15,10 +15,13 @@ import pytest
 import torch
 
 import pagefill
+from api_support import problem_for
 from case_bounds import expect, faults
 from case_layouts import FLAT, arrange
 from case_tables import CONSTRUCTORS, allocate, bounds_of, draw_rule, hold, write_table
-from pagefill import reference
+from pagefill import backends, reference
+from pagefill.spec.cache import dtype_name
+from pagefill.spec.warm_flags import Layer
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E4M3_UZ, E5M2 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
@@ -148,11 +151,13 @@ def check_call(call, backend, path):
 
 def skip_unless_taken(case, backend):
     """The Hopper backend does not take every dtype and head size."""
-    sizes = case.head_size, case.value_size or case.head_size
-    plain_sizes = sizes in ((512, 512), (576, 512)) or all(size % 8 == 0 and size <= 256 for size in sizes)
-    plain_dtypes = case.dtype in (BF16, FP16, E4M3) and case.cache_dtype != E4M3_UZ
-    if backend.name == "hopper" and not (plain_sizes and plain_dtypes):
-        pytest.skip(f"the {backend.name} backend does not take these dtypes or head sizes")
+    if backend.name == "hopper":
+        dtypes = (dtype_name(dtype) for dtype in (case.dtype, case.cache_dtype or case.dtype))
+        try:
+            problem = problem_for(Layer(1, 1, case.head_size, case.value_size, *dtypes))
+            backends.load(backend.name).require_supported(problem)
+        except pagefill.PagefillError as error:
+            pytest.skip(str(error))
 
 
 def draw(case, device):

@@ -5,6 +5,7 @@ import torch
 from pagefill.backends.hopper.build import choose_build
 from pagefill.spec.cache import describe_cache
 from pagefill.spec.masking import describe_masking
+from pagefill.spec.options import Features
 from pagefill.spec.problem import Problem
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -18,6 +19,7 @@ def problem(q=BF16, kv=None, d=128, dv=None, page=16, vectorized=False, group=4,
     else:
         shapes = (pages, page, heads, d), (pages, page, heads, dv)
     cache = describe_cache(*(torch.empty(shape, dtype=kv, device="meta") for shape in shapes))
+    causal, switches = fields.pop("causal", True), {n: fields.pop(n) for n in Features._fields if n in fields}
     plain = Problem(
         device=torch.device("cuda", 0),
         q_dtype=q,
@@ -29,15 +31,8 @@ def problem(q=BF16, kv=None, d=128, dv=None, page=16, vectorized=False, group=4,
         form="block_table",
         run=1,
         rule="none",
-        masking=describe_masking(fields.pop("causal", True), window, 4, fields.get("rule", "none")),
-        capped=False,
-        alibi=False,
-        sink_logits=False,
-        q_scale="number",
-        k_scale="number",
-        v_scale="number",
-        positive=True,
-        invariant=False,
+        masking=describe_masking(causal, window, 4, fields.get("rule", "none")),
+        features=Features(not_causal=not causal, window=window is not None, **switches),
     )
     return plain._replace(**fields)
 

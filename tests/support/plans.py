@@ -8,12 +8,14 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from triton.runtime import interpreter
 
 import triton_support
 from api_support import moved
+from pagefill.jit.structs import fields
 from pagefill.planner import plan_format
-from pagefill.planner.plan_format import FLAGGED, WHOLE, Header, Merge, Record, RowMask
+from pagefill.planner.plan_format import WHOLE, Header, Merge, Record, RowMask, words
 from pagefill.planner.stages.balance import COST
 
 
@@ -26,7 +28,7 @@ def on_device(value):
 
 @contextlib.contextmanager
 def fenced(inputs):
-    """Fails an interpreted kernel that reads outside `inputs` and its arguments, or writes outside those."""
+    """Fails an interpreted kernel that strays from the tensors made inside. It may also read `inputs`."""
     arguments = []
 
     def span(tensor):
@@ -38,9 +40,15 @@ def fenced(inputs):
     def spans(values):
         return [span(value) for value in values if isinstance(value, torch.Tensor)]
 
-    def launch(executor, *args, launch=interpreter.GridExecutor.__call__, **keywords):
-        arguments[:] = spans(args)
-        return launch(executor, *args, **keywords)
+    class Allocations(TorchFunctionMode):
+        def __torch_function__(self, function, types, given=(), keywords=None):
+            made = function(*given, **keywords or {})
+            if function is torch.Tensor.new_empty:
+                made.fill_(-77)  # nothing may count on zeros
+                arguments.extend(spans([made]))
+            elif function is torch.Tensor.sort:
+                arguments.extend(spans(made))
+            return made
 
     def guard(name, mask_at, also):
         access = getattr(interpreter.InterpreterBuilder, name)
@@ -54,7 +62,7 @@ def fenced(inputs):
         return mock.patch.object(interpreter.InterpreterBuilder, name, guarded)
 
     with (
-        mock.patch.object(interpreter.GridExecutor, "__call__", launch),
+        Allocations(),
         guard("create_masked_load", 1, spans(inputs)),
         guard("create_masked_store", 2, []),
     ):
@@ -70,33 +78,42 @@ def make_plan(scheduler, table, tokens, packing=None):
     return plan.cpu().numpy()
 
 
-def _rows(plan, start, count, words, fields):
-    rows = plan[start : start + count * words].reshape(count, words).tolist()
+def header(plan):
+    return Header.from_buffer(plan)
+
+
+def _listed(plan, struct, start, count):
+    found = (struct * count).from_buffer(plan, 4 * start)
     return [
-        SimpleNamespace(**{field.name.lower(): row[field] for field in fields}, words=row) for row in rows
+        SimpleNamespace(**{n: getattr(each, n) for n in fields(struct) if n != "unused"}) for each in found
     ]
 
 
 def records(plan):
-    found = _rows(plan, plan_format.HEADER_WORDS, plan[Header.RECORDS], plan_format.RECORD_WORDS, Record)
+    """As the kernels take them, with any faults of their requests applied."""
+    head = header(plan)
+    found = _listed(plan, Record, words(Header), head.records)
     for record in found:
-        record.base = record.words[Record.BASE + 1] << 32 | record.base & 0xFFFFFFFF
+        faults = plan[head.faults_at + record.request * head.shares :][: head.shares]
+        if any(head.checker_faults) and record.kv_len > 0 and faults.any():
+            names = list(vars(record))
+            vars(record).update(dict.fromkeys(names[names.index("kv_len") :], 0), flagged=1)
     return found
 
 
 def merges(plan):
-    return _rows(plan, plan[Header.MERGES_AT], plan[Header.MERGES], plan_format.MERGE_WORDS, Merge)
+    return _listed(plan, Merge, header(plan).merges_at, header(plan).merges)
 
 
 def row_masks(plan, tokens):
-    return _rows(plan, plan[Header.ROW_MASKS_AT], tokens, plan_format.ROW_MASK_WORDS, RowMask)
+    return _listed(plan, RowMask, header(plan).row_masks_at, tokens)
 
 
 def keys_in(row_mask, plan):
     keys = {*range(row_mask.start, row_mask.stop), *range(row_mask.sink_start, row_mask.sink_stop)}
     for word in range(row_mask.word_start, row_mask.word_stop):
         assert row_mask.offset + word >= 0
-        bits = int(plan[plan[Header.BITS_AT] + row_mask.offset + word])
+        bits = int(plan[header(plan).bits_at + row_mask.offset + word])
         keys |= {32 * word + bit for bit in range(32) if bits >> bit & 1}
     return keys
 
@@ -131,12 +148,16 @@ def row_tiles(scheduler, plan):
         first = pieces[0]
         assert [r.first_step for r in pieces] == [0, *np.cumsum([r.steps for r in pieces])[:-1]]
         if len(pieces) == 1:
-            assert first.part in (WHOLE, FLAGGED)
+            assert first.part == WHOLE
             continue
         merge = listed[first.merge]
         assert (merge.q_start, merge.q_len, merge.first_row) == (first.q_start, first.q_len, first.first_row)
+        assert (
+            min(first.q_len * scheduler.group - first.first_row, scheduler.tile_rows)
+            <= header(plan).merge_rows
+        )
         assert [r.part for r in pieces] == list(range(merge.first_part, merge.first_part + merge.parts))
-        varying = {"first_step": 0, "steps": 0, "part": 0, "words": 0}
+        varying = {"first_step": 0, "steps": 0, "part": 0}
         assert all(vars(r) | varying == vars(first) | varying for r in pieces)
         parts += [r.part for r in pieces]
     assert len(listed) == sum(len(pieces) > 1 for pieces in tiles.values())
@@ -147,29 +168,29 @@ def row_tiles(scheduler, plan):
 
 def check_plan(scheduler, plan, rule, tokens, requests):
     """Each request has q_len, base, seen, position and flagged. Together they may leave padding tokens."""
-    assert all(plan[at] % 4 == 0 for at in (Header.MERGES_AT, Header.ROW_MASKS_AT, Header.BITS_AT))
-    assert (
-        plan_format.HEADER_WORDS + plan[Header.RECORDS] * plan_format.RECORD_WORDS <= plan[Header.MERGES_AT]
-    )
-    assert plan[Header.MERGES_AT] + plan[Header.MERGES] * plan_format.MERGE_WORDS <= plan[Header.ROW_MASKS_AT]
+    head = header(plan)
+    assert all(at % 4 == 0 for at in (head.merges_at, head.faults_at, head.row_masks_at, head.bits_at))
+    assert words(Header) + head.records * words(Record) <= head.merges_at
+    assert head.merges_at + head.merges * words(Merge) <= head.faults_at
+    assert not any(bytes(head.counters))
     tiles = row_tiles(scheduler, plan)
     padding = SimpleNamespace(q_len=tokens - sum(request.q_len for request in requests), flagged=False)
-    all_sights = row_masks(plan, tokens) if rule != "none" else []
+    all_masks = row_masks(plan, tokens) if rule != "none" else []
     q_start = 0
     for b, request in enumerate([*requests, padding]):
         blind = request.flagged or request is padding
         seen = np.zeros((request.q_len, 0), bool) if blind else request.seen
-        for i, row_mask in enumerate(all_sights[q_start : q_start + request.q_len]):
+        for i, row_mask in enumerate(all_masks[q_start : q_start + request.q_len]):
             assert keys_in(row_mask, plan) == set(np.flatnonzero(seen[i]))
             assert blind or row_mask.position == request.position[i]
         for first_row in range(0, request.q_len * scheduler.group, scheduler.tile_rows):
             pieces = tiles.pop((q_start, first_row))
             record = pieces[0]
-            assert (record.part == FLAGGED) == request.flagged
+            assert bool(record.flagged) == request.flagged
             assert (record.q_len, record.kv_len) == seen.shape
             assert (record.request, record.base) == ((0, 0) if blind else (b, request.base))
             rows = np.arange(first_row, min(first_row + scheduler.tile_rows, request.q_len * scheduler.group))
-            steps = sum(piece.steps for piece in pieces)
+            steps = 1 if record.flagged else sum(piece.steps for piece in pieces)
             _check_tile(record, steps, seen[np.unique(rows // scheduler.group)], scheduler.tile_keys, rule)
         q_start += request.q_len
     assert not tiles
@@ -195,14 +216,14 @@ def _check_tile(record, steps, seen, width, rule):
 def makespan(scheduler, plan):
     """When the last worker finishes, merging included, and the mean load if nothing were cut."""
     listed = records(plan)
-    leading, heads = plan[Header.BY_HEAD], scheduler.heads
+    leading, heads = header(plan).by_head, scheduler.heads
     items = listed[:leading] * heads + [record for record in listed[leading:] for _ in range(heads)]
     costs = [record.steps + COST.ITEM for record in items]
-    main_items = len(costs) - plan[Header.DECODE_RECORDS] * scheduler.heads
+    main_items = len(costs) - header(plan).decode_records * scheduler.heads
     queues = deque(costs[:main_items]), deque(costs[main_items:])
-    free = sorted((0, int(worker < plan[Header.DECODE_WORKERS])) for worker in range(scheduler.workers))
+    free = sorted((0, int(worker < header(plan).decode_workers)) for worker in range(scheduler.workers))
     for _ in costs:
         time, own = free[0]
         heapq.heapreplace(free, (time + (queues[own] or queues[1 - own]).popleft(), own))
     work = sum(record.steps + COST.ITEM * (record.first_step == 0) for record in listed) * scheduler.heads
-    return max(free)[0] + COST.MERGE * bool(plan[Header.MERGES]), work / scheduler.workers
+    return max(free)[0] + COST.MERGE * bool(header(plan).merges), work / scheduler.workers

@@ -1,7 +1,7 @@
 """Runs and compiles Triton kernels without a GPU, both in one process. Leave TRITON_INTERPRET unset.
 
-Kernels stay ordinary `triton.jit` functions. Inside `interpreted()` their launches run on CPU tensors, and
-inside `compiled()` they are built for a named chip, with the types of the real arguments, and not run.
+Inside `interpreted()` a Variant's launches run on CPU tensors, and inside `compiled()` they are built for a
+named chip, and not run.
 """
 
 import contextlib
@@ -10,14 +10,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITFunction
 
-SM_90 = GPUTarget("cuda", 90, 32)
+from pagefill.jit import recording
+from pagefill.jit.triton_kernel import Variant, as_tuple
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -36,13 +35,21 @@ def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _scalar(value, kind):
+    """With its declared type, which the interpreter would otherwise guess from its size."""
+    data = np.array([value], kind)
+    dtype = getattr(tl, data.dtype.name)
+    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+
 @contextlib.contextmanager
 def interpreted():
-    def run(kernel, *args, **keywords):
+    def run(variant, device, blocks, arguments):
         # The interpreter's own device calls patch the language again each time, and never undo it.
         scope = interpreter._patch_lang(_sees_the_language)
         try:
-            return _interpreted(kernel.fn).run(*args, **keywords)
+            given = as_tuple(arguments, _scalar), *variant.parameters("none").values()
+            _interpreted(variant.function.fn).run(*given, grid=(blocks,), warmup=False)
         finally:
             scope.restore()
 
@@ -50,7 +57,7 @@ def interpreted():
         return _interpreted(function.fn).rewrite()(*args, **keywords)
 
     with (
-        mock.patch.object(JITFunction, "run", run),
+        mock.patch.object(Variant, "__call__", run),
         mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         mock.patch.dict(globals(), core=tl.core),
@@ -64,20 +71,10 @@ def running():
 
 
 @contextlib.contextmanager
-def compiled(target=SM_90):
+def compiled(chip="sm_90"):
     """Yields a list that gains the compiled kernel of each launch. Equal builds have equal `.hash`."""
-    backend = make_backend(target)
     built = []
-
-    def run(kernel, *args, grid, warmup, **keywords):
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        options, signature, constants, attributes = kernel._pack_args(
-            backend, keywords, *bind(*args, **keywords)
-        )
-        source = ASTSource(kernel, signature, constants, attributes)
-        built.append(triton.compile(source, target=target, options=options.__dict__))
-
-    with mock.patch.object(JITFunction, "run", run):
+    with mock.patch.object(Variant, "__call__", lambda variant, *_: built.append(variant.compile(chip))):
         yield built
 
 
@@ -85,7 +82,6 @@ def compiled(target=SM_90):
 def backend_on_cpu(chip="sm_90", multiprocessors=4):
     """`backend="triton"` takes CPU tensors, and interprets the kernels that it would build for `chip`."""
     from pagefill import backends
-    from pagefill.backends.triton import chips, compiler
     from pagefill.runtime import memo, path_choice
 
     def forget():
@@ -106,10 +102,7 @@ def backend_on_cpu(chip="sm_90", multiprocessors=4):
         np.errstate(all="ignore"),
         mock.patch.object(interpreter, "_patch_lang_core", _patch_core),
         mock.patch.object(backends, "_unavailable", unavailable),
-        mock.patch.object(chips, "of_device", lambda _: (chips.named(chip), multiprocessors)),
-        mock.patch.object(
-            compiler, "load", lambda *_: compiler.Binaries(compiler.attend, compiler.merge_splits)
-        ),
+        mock.patch.object(recording, "gpu_of", lambda _: recording.Gpu(chip, multiprocessors)),
         mock.patch.multiple(
             interpreter.InterpreterBuilder,
             create_dot=_dot,

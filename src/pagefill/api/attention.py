@@ -4,14 +4,17 @@ from typing import Literal, TypedDict, Unpack, overload
 
 import torch
 
+from pagefill.errors import require_flag
 from pagefill.runtime.dispatch import attend
 from pagefill.runtime.torch_ops import traced_attention
 from pagefill.spec.batch import Batch
-from pagefill.spec.checks import Keywords, is_traced, table_of
+from pagefill.spec.call import table_of
+from pagefill.spec.memory import needs_operators
+from pagefill.spec.options import Options
 from pagefill.spec.scales import Scale
 
 
-class _Options(TypedDict, total=False):
+class _Keywords(TypedDict, total=False):
     causal: bool
     scale: float | None
     window: tuple[int, int] | None
@@ -36,7 +39,7 @@ def attention(
     batch: Batch,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_Keywords],
 ) -> torch.Tensor: ...
 @overload
 def attention(
@@ -46,7 +49,7 @@ def attention(
     batch: Batch,
     *,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **options: Unpack[_Keywords],
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @overload
 def attention(
@@ -56,7 +59,7 @@ def attention(
     batch: Batch,
     *,
     return_lse: bool,
-    **options: Unpack[_Options],
+    **options: Unpack[_Keywords],
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]: ...
 def attention(
     q: torch.Tensor,
@@ -99,7 +102,7 @@ def attention(
         q_scale: Real value = stored value * scale. A number, one element, `[Hq]` or `[T, Hq]`.
         k_scale: A number, one element, `[H]`, or rank 3 that broadcasts to `[P, S, H]`.
         v_scale: Likewise.
-        out: `[T, Hq, Dv]` to write to. It has q's dtype; for FP8 q, bf16 (the default), fp16 or fp32.
+        out: `[T, Hq, Dv]` to write to. It has q's dtype or fp32; for FP8 q, bf16 (the default) or fp16 too.
         return_lse: Also return the natural log of each softmax's denominator, fp32 `[T, Hq]`.
         invariant: Make a row's bits depend on its own query and keys alone.
         backend: "auto", "hopper", "triton" or "cpu". A forced one runs or is refused.
@@ -108,13 +111,15 @@ def attention(
     Returns:
         `out`, or `(out, lse)`.
     """
-    keywords = (
-        causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
-        out, return_lse, invariant, backend, path,
+    given = Options(
+        causal=causal, scale=scale, window=window, sink_tokens=sink_tokens, softcap=softcap,
+        sink_logits=sink_logits, alibi_slopes=alibi_slopes, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
+        invariant=invariant, backend=backend, path=path,
     )  # fmt: skip
     table = table_of(batch)
-    if is_traced(q):
-        out, lse = traced_attention(q, k_cache, v_cache, table, Keywords(*keywords))
+    require_flag("return_lse", return_lse)
+    if needs_operators(q, k_cache, v_cache, out, *given) or batch._is_wrapped:
+        out, lse = traced_attention(q, k_cache, v_cache, table, given, out, return_lse)
     else:
-        out, lse = attend(q, k_cache, v_cache, batch, keywords)
+        out, lse = attend(q, k_cache, v_cache, batch, given, out, return_lse)
     return out if lse is None else (out, lse)

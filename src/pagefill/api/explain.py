@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from pagefill.api.attention import attention
+from pagefill.errors import require_flag
 from pagefill.runtime.memo import checked, require_own_memory
 from pagefill.runtime.path_choice import choose
 from pagefill.spec.batch import Batch
-from pagefill.spec.checks import Keywords, check_batch, table_of
+from pagefill.spec.call import check_batch, table_of
+from pagefill.spec.options import Options
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,12 @@ def explain(
     """
     bound = inspect.signature(attention).bind(q, k_cache, v_cache, batch, **keywords)
     bound.apply_defaults()
-    given, table = Keywords(**bound.kwargs), table_of(batch)
-    call = checked(q, k_cache, v_cache, table, given)
-    if given.out is not None:
-        require_own_memory(call, given.out, q, k_cache, v_cache, given)
+    named, table = bound.kwargs, table_of(batch)
+    require_flag("return_lse", named.pop("return_lse"))
+    out = named.pop("out")
+    call = checked(q, k_cache, v_cache, table, Options(**named), out)
+    if out is not None:
+        require_own_memory(call, out, q, k_cache, v_cache, Options(**named))
     setting = call.setting
     check_batch(table, q.shape[0], setting.problem)
     choice = choose(setting, table, q.shape[0])

@@ -4,21 +4,11 @@ from typing import overload
 
 import torch
 
-from pagefill import env
-from pagefill.jit.streams import current_place, is_capturing, made_current
-from pagefill.planner.validation import check_table
-from pagefill.runtime.batch_state import kept
-from pagefill.runtime.gather_indices import (
-    check_kept,
-    kept_indices,
-    kernels_for,
-    key_bound,
-    no_bound,
-    route_for,
-)
-from pagefill.runtime.gather_path import copy_rows
+from pagefill.runtime.gather_indices import key_bound, no_bound
+from pagefill.runtime.gather_path import gather_batch
 from pagefill.spec.batch import Batch
-from pagefill.spec.checks import check_table_tensors, describe_pool, is_traced, table_of
+from pagefill.spec.call import check_table_tensors, describe_pool, table_of
+from pagefill.spec.memory import needs_operators
 
 
 @overload
@@ -42,23 +32,9 @@ def gather(
     table = table_of(batch)
     cache, device = describe_pool(k_cache, v_cache, table), k_cache.device
     check_table_tensors(table, device)
-    if is_traced(k_cache):
+    if needs_operators(k_cache, v_cache) or batch._is_wrapped:
         if key_bound(table, cache) is None:
             raise no_bound("a compiled gather")
         k, v, starts = torch.ops.pagefill.gather(k_cache=k_cache, v_cache=v_cache, **table._asdict())
         return k, None if v_cache is None else v, starts
-
-    kernels_for(device)  # refuses a device that has none
-    with made_current(device):
-        place, pool = current_place(device), (cache.pages, cache.page_size)
-        may_wait = not is_capturing(place)
-        if env.checks_tables() and may_wait:
-            check_table(table, None, cache, None)
-        elif device.type == "cpu":
-            kept(batch, ("checked", *pool), lambda: check_table(table, None, cache, None))
-        route = kept(batch, ("route", *pool, place), lambda: route_for(table, cache, device, mark_bad=True))
-        indices = kept_indices(batch, cache, route, device, place)
-        if env.checks_gather() and may_wait:
-            check_kept(batch, cache, route, indices, device, place)
-        starts = kept(batch, ("cu_seqlens_k", *pool, place), lambda: indices.starts.int().contiguous())
-        return *copy_rows(cache, k_cache, v_cache, indices, cache.dtype), starts
+    return gather_batch(k_cache, v_cache, cache, batch)

@@ -7,8 +7,8 @@ import torch
 from pagefill.errors import refusal, require_tensor, shown
 from pagefill.runtime.merge import join
 from pagefill.spec.cache import WIDE, require_elements
-from pagefill.spec.checks import is_traced
 from pagefill.spec.limits import check_parts, check_rows
+from pagefill.spec.memory import needs_operators
 
 Parts = torch.Tensor | Sequence[torch.Tensor]
 
@@ -29,7 +29,7 @@ def merge(outs: Parts, lses: Parts, *, out: torch.Tensor | None = None) -> tuple
     out = first.new_empty(first.shape) if out is None else out
     lse = first.new_empty(first.shape[:2], dtype=torch.float32)
     stacked = lses if isinstance(lses, torch.Tensor) else torch.stack(logs)
-    if is_traced(first):
+    if needs_operators(*parts, stacked, out):
         torch.ops.pagefill.merge(outs=parts, lses=stacked, output=out, lse=lse)
     else:
         join(parts, stacked, out, lse)

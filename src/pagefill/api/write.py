@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from pagefill.runtime.write import describe_write, store
-from pagefill.spec.checks import is_traced, on_device, split_scale
+from pagefill.runtime.torch_ops import traced_write
+from pagefill.runtime.write import store
+from pagefill.spec.memory import needs_operators
 from pagefill.spec.scales import Scale
-from pagefill.spec.table import as_integers
 
 
 def write_kv(
@@ -34,15 +34,5 @@ def write_kv(
         compute_scales: For an FP8 cache: first fill the written slots of `k_scale` and `v_scale`, fp32
             `[P, S, H]`, so that each head of each token uses the dtype's whole range.
     """
-    slots = as_integers("slots", slots, ["tokens"])
-    if not is_traced(k_cache):
-        return store(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)
-    k_scale, v_scale = on_device(k_scale, k_cache), on_device(v_scale, k_cache)
-    describe_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)
-    (k_tensor, k_number), (v_tensor, v_number) = split_scale(k_scale), split_scale(v_scale)
-    torch.ops.pagefill.write_kv(
-        k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots, k_number=k_number, v_number=v_number,
-        k_scale=None if compute_scales else k_tensor, v_scale=None if compute_scales else v_tensor,
-        k_computed=k_tensor if compute_scales else None, v_computed=v_tensor if compute_scales else None,
-    )  # fmt: skip
-    return None
+    run = traced_write if needs_operators(k, v, k_cache, v_cache, slots, k_scale, v_scale) else store
+    run(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)

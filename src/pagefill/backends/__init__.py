@@ -8,8 +8,10 @@ from typing import cast
 import torch
 
 from pagefill.backends.base import Backend
-from pagefill.errors import PagefillError, require_choice
-from pagefill.spec.checks import BACKENDS
+from pagefill.errors import PagefillError
+from pagefill.jit import recording
+from pagefill.spec.options import BACKENDS
+from pagefill.spec.problem import Problem
 
 NAMES = BACKENDS
 _DEVICE_TYPE = {"hopper": "cuda", "triton": "cuda", "cpu": "cpu"}
@@ -22,29 +24,40 @@ def status() -> dict[str, str | None]:
     return {name: _unavailable(name, devices[_DEVICE_TYPE[name]]) for name in NAMES}
 
 
-def choose(name: str, device: torch.device) -> tuple[str, str]:
-    """The backend that runs for `backend=name` on `device`, and why. A forced one is never replaced."""
-    if require_choice("backend", name, ("auto", *NAMES)) != "auto":
+def preferred(device: torch.device) -> str | None:
+    """The first backend that runs on `device`."""
+    return next((name for name in NAMES if _unavailable(name, device) is None), None)
+
+
+def choose(name: str, problem: Problem) -> tuple[str, str]:
+    """The backend that runs `problem` for `backend=name`, and why. A forced one is never replaced."""
+    device = problem.device
+    if name != "auto":
         if (why := _unavailable(name, device)) is not None:
             raise PagefillError(f"backend is {name!r}, which cannot run on {device}: {why}")
+        load(name).require_supported(problem)
         return name, f"backend={name!r} was asked for"
-    refusals: list[str] = []
+    passed_over: list[str] = []
+    refused = None
     for candidate in NAMES:
-        if (why := _unavailable(candidate, device)) is None:
-            if candidate == "triton" and _is_hopper(device):
-                _warn_once(refusals[0])
-            passed_over = f" ({refusals[0]})" if candidate == "triton" else ""
-            return candidate, f"{candidate} is the preferred backend for {device}{passed_over}"
-        refusals.append(f"{candidate}: {why}")
-    raise PagefillError(f"q is on {device}, where no backend runs ({'; '.join(refusals)})")
+        try:
+            if (why := _unavailable(candidate, device)) is None:
+                load(candidate).require_supported(problem)
+                break
+        except PagefillError as error:
+            why, refused = str(error), error
+        passed_over.append(f"{candidate}: {why}")
+    else:
+        raise refused or PagefillError(f"q is on {device}, where no backend runs ({'; '.join(passed_over)})")
+    if candidate != "triton":
+        return candidate, f"{candidate} is the preferred backend for {device}"
+    if device.type == "cuda" and recording.gpu_of(device).chip == "sm_90":
+        _warn_once(passed_over[0])
+    return candidate, f"triton is the first backend that can run this on {device} ({passed_over[0]})"
 
 
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
-
-
-def _is_hopper(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @functools.cache
@@ -55,7 +68,7 @@ def _warn_once(why: str) -> None:
 def _unavailable(name: str, device: torch.device | None) -> str | None:
     if device is None:
         return "PyTorch sees no GPU"
-    if device.type != _DEVICE_TYPE[name]:
+    if _DEVICE_TYPE[name] != ("cuda" if device.type == "meta" and recording.current() else device.type):
         return f"it takes {_DEVICE_TYPE[name]} tensors"
     if name == "hopper" and torch.version.hip:  # so that ROCm imports nothing of NVIDIA's
         return "it needs an H100 or H200, and a CUDA build of torch"

@@ -1,7 +1,7 @@
 """What a backend offers to the public calls."""
 
-from collections.abc import Hashable
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -34,15 +34,8 @@ class Kernel(Protocol):
     @property
     def planner(self) -> Planner: ...
 
-    @property
-    def scratch_key(self) -> Hashable:
-        """Kernels with equal keys can use one scratch, one after another on one stream."""
-
-    def scratch(self) -> torch.Tensor | None:
-        """Working memory that is ready for `run`, which leaves it ready for the next."""
-
-    def run(self, operands: Operands, table: Table, plan: torch.Tensor, scratch: torch.Tensor | None) -> None:
-        """Fill `out` and `lse` on the current stream. The problem's device is the current one."""
+    def bind(self, table: Table, tokens: int, plan: torch.Tensor) -> Callable[[Operands], None]:
+        """What fills `out` and `lse` for each layer of a batch, on the current stream and device."""
 
 
 class Backend(Protocol):
@@ -51,12 +44,14 @@ class Backend(Protocol):
     def unavailable(self, device: torch.device) -> str | None:
         """Why it cannot start on `device`, or None if it can."""
 
-    def kernel_for(self, problem: Problem, source: Problem) -> Kernel:
-        """Raise a PagefillError that names the argument if the backend cannot run `problem`.
+    def require_supported(self, problem: Problem) -> None:
+        """Raise a PagefillError that names the argument if the backend cannot run `problem`."""
 
-        `source` is the call as it came, whose table the planner validates. It is `problem` itself on the
-        direct path. On the gather path `problem` is the call over the gathered keys: a `varlen` table and
-        a `[capacity, H, D]` cache.
+    def kernel_for(self, problem: Problem, source: Problem) -> Kernel:
+        """`source` is the call as it came, whose table the planner validates.
+
+        It is `problem` itself on the direct path. On the gather path `problem` is the call over the gathered
+        keys: a `varlen` table and a `[capacity, H, D]` cache.
         """
 
     def transposes_v(self, problem: Problem) -> bool:
@@ -64,15 +59,3 @@ class Backend(Protocol):
 
         The gather path then does so, and sets `Problem.v_transposed`. It must be False for a latent cache.
         """
-
-
-def option_words(build: Any, positive: bool) -> list[str]:
-    """The options in use, as a readable build key names them. GPU builds have these fields in common."""
-    flags = ("causal", "windowed", "capped", "alibi", "sink_logits", "invariant")
-    scales = {name: getattr(build, name) for name in ("q_scale", "k_scale", "v_scale")}
-    return [
-        *([] if build.rule == "none" else [build.rule]),
-        *(flag for flag in flags if getattr(build, flag)),
-        *(f"{name}={kind}" for name, kind in scales.items() if kind != "number"),
-        *([] if positive else ["any_sign"]),
-    ]

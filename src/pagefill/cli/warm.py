@@ -4,40 +4,34 @@ import argparse
 import functools
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, get_args
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
+import pagefill
 from pagefill import backends, env
-from pagefill.backends.base import Backend
 from pagefill.cli import common
-from pagefill.cli.dry_run import rehearse
 from pagefill.cli.model_config import HELP, read_layers
 from pagefill.errors import PagefillError, refusal
-from pagefill.runtime.gather_path import gathered_problem
-from pagefill.spec.cache import FP8, VECTOR_BYTES, WIDE, dtype_name
-from pagefill.spec.checks import require_storable
-from pagefill.spec.problem import Problem
+from pagefill.jit import recording
+from pagefill.runtime.prebuild import jobs_of, make_all
+from pagefill.spec.cache import FP8, WIDE, dtype_name
+from pagefill.spec.option_kinds import Scaling
+from pagefill.spec.options import SWITCHES
 from pagefill.spec.scales import ScaleKind
 from pagefill.spec.table import Form, Rule
 from pagefill.spec.warm_flags import Layer
 
-Job = tuple[str, Callable[[], object]]
-"""A build's key, and what makes it."""
-
-_SWITCHES = {
-    "not-causal": "causal=False",
-    "window": "a window of any size",
-    "softcap": "a cap of any size",
-    "alibi": "ALiBi slopes",
-    "sink-logits": "sink logits",
-    "any-sign": "a scale that is zero or negative",
-    "invariant": "invariant=True",
+_FLAGS_OF: dict[str | None, str] = {
+    "q": " (see --dtype and --q-heads)",
+    "k_cache": " (see --kv-dtype and --head-size)",
+    "v_cache": " (see --value-size)",
+    "out": " (see --out-dtype and --out-alignment)",
 }
 
 
@@ -61,32 +55,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", nargs="+", choices=["linear", "vectorized"])
     add("--table", nargs="+", choices=get_args(Form))
     add("--rule", nargs="+", choices=get_args(Rule))
-    for name in ("q-scale", "k-scale", "v-scale"):
-        add(f"--{name}", nargs="+", choices=get_args(ScaleKind))
     for name in ("alignment", "out-alignment"):
         add(f"--{name}", nargs="+", type=int, choices=[1, 2, 4, 8, 16], help="of rows, in bytes")
-    for name, meaning in _SWITCHES.items():
-        add(f"--{name}", action="store_const", const=[True], help=meaning)
+    for name, kind in SWITCHES.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(kind, Scaling):
+            add(flag, nargs="+", choices=get_args(ScaleKind), help=kind.help)
+        else:
+            add(flag, action="store_const", const=[True], help=kind.help)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    started, layers = time.monotonic(), list(layers_of(arguments))
-    backend, chip, here = _target(arguments)
-    jobs = dict(job for layer in layers for job in _jobs(layer, backend, chip, arguments.path))
+    started, (gpu, chip) = time.monotonic(), _target(arguments)
+    layers = layers_of(arguments)
+    calls = [call for layer in layers for call in calls_of(layer, arguments.backend, arguments.path)]
+    try:
+        jobs = jobs_of(calls, gpu)
+    except PagefillError as error:  # which speaks of a call's arguments
+        raise PagefillError(f"{error}{_FLAGS_OF.get(error.argument, '')}") from error
     with env.jit_allowed():
-        with ThreadPoolExecutor(arguments.jobs) as pool:
-            done = as_completed([pool.submit(make) for make in jobs.values()])
-            bar = Console(stderr=True)
-            for future in track(done, "Building", len(jobs), console=bar, transient=True):
-                future.result()
-        if here:
-            for layer, path in itertools.product(layers, arguments.path):
-                rehearse(layer, backend, path, torch.device("cuda", torch.cuda.current_device()))
-    output = common.console()
-    for key in jobs:
-        output.print(key.partition("\n")[0])
+        bar = Console(stderr=True)
+        for _ in track(make_all(jobs, arguments.jobs), "Building", len(jobs), console=bar, transient=True):
+            pass
+    output, keys = common.console(), [job.name for job in jobs if job.is_attention]
+    for key in keys:
+        output.print(key)
+    kinds = " and ".join(sorted({key.split()[0] for key in keys}))
     output.print(
-        f"{len(jobs)} {backend} builds for {chip} are ready, after {time.monotonic() - started:.0f} s."
+        f"{len(keys)} {kinds} builds for {chip} are ready, with {len(jobs) - len(keys)} small kernels, "
+        f"after {time.monotonic() - started:.0f} s."
     )
     return 0
 
@@ -106,61 +103,25 @@ def layers_of(arguments: argparse.Namespace) -> Iterator[Layer]:
         yield Layer(**fields)
 
 
-def _target(arguments: argparse.Namespace) -> tuple[str, str, bool]:
-    """The backend, the chip, and whether that pair can run here."""
-    status, local = backends.status(), None
-    if status["triton"] is None:
-        from pagefill.backends.triton import chips
+def calls_of(layer: Layer, backend: str, paths: list[str]) -> Iterator[Callable[[], object]]:
+    """No flag says whether V is a view of K, or q is better aligned than the cache, so both are built."""
+    call = layer.example()
+    q, k, v = call["q"], call["k_cache"], call["v_cache"]
+    views = [k[..., : v.shape[-1]]] if k.dim() < 5 and v.shape[-1] <= k.shape[-1] else []
+    for path, own_v in itertools.product(paths, [v, *views]):
+        for own_q in [q, layer.misaligned(q)] if layer.alignment else [q]:
+            changes = {"q": own_q, "v_cache": own_v, "backend": backend, "path": path}
+            yield functools.partial(pagefill.attention, **call | changes)
 
-        local = chips.of_device(torch.device("cuda", torch.cuda.current_device()))[0].name
-    chip, backend = arguments.chip or local or "sm_90", arguments.backend
-    if backend == "auto":
-        backend = "hopper" if chip == "sm_90" and (chip != local or status["hopper"] is None) else "triton"
-    if backend == "hopper" and chip != "sm_90":
+
+def _target(arguments: argparse.Namespace) -> tuple[recording.Gpu | str, str]:
+    """The GPU here, if its chip is the one that is wanted, or else that chip; and the chip."""
+    here = None
+    if backends.status()["triton"] is None:
+        here = recording.gpu_of(torch.device("cuda", torch.cuda.current_device()))
+    chip = arguments.chip or (here.chip if here else "sm_90")
+    if not re.fullmatch(r"gfx[0-9a-f]{3,4}|sm_([89]|\d\d)\d", chip):
+        raise refusal("--chip", repr(chip), "a name such as gfx942, or sm_80 or later")
+    if arguments.backend == "hopper" and chip != "sm_90":
         raise refusal("--chip", chip, "sm_90 for the hopper backend")
-    return backend, chip, chip == local and status[backend] is None
-
-
-def _jobs(layer: Layer, backend: str, chip: str, paths: list[str]) -> Iterator[Job]:
-    source = layer.problem(torch.device("cuda"))
-    require_storable("--dtype", source.q_dtype, source.cache)
-    if source.alignment < source.cache.dtype.itemsize or source.out_alignment < source.out_dtype.itemsize:
-        raise refusal("--alignment or --out-alignment", "less than an element", "a whole number of elements")
-    for problem, call in _problems(source, _load(backend), paths):
-        yield _hopper_job(problem, call) if backend == "hopper" else _triton_job(problem, call, chip)
-
-
-def _load(backend: str) -> Backend:
-    try:
-        return backends.load(backend)
-    except ImportError as error:
-        raise PagefillError(f"--backend {backend} cannot be imported ({error})") from error
-
-
-def _problems(layer: Problem, backend: Backend, paths: list[str]) -> Iterator[tuple[Problem, Problem]]:
-    """What `kernel_for` may be asked. No flag says whether V is a view of K, or q is better aligned."""
-    view = layer.cache._replace(v_strides=layer.cache.k_strides)
-    for source in [layer, *[layer._replace(cache=view, latent=True)] * view.may_be_latent]:
-        if "direct" in paths:
-            yield source, source
-        for alignment in sorted({source.alignment, VECTOR_BYTES}) if "gather" in paths else ():
-            yield gathered_problem(source, alignment, 1024, backend.transposes_v(source)), source
-
-
-def _hopper_job(problem: Problem, source: Problem) -> Job:
-    from pagefill.backends import hopper
-    from pagefill.backends.hopper.build import choose_build
-    from pagefill.jit import store
-
-    hopper.require_supported(source)
-    hopper.require_supported(problem)
-    build, _ = choose_build(problem, source)
-    return f"{build}\n{build!r}", functools.partial(store.build, build.program())
-
-
-def _triton_job(problem: Problem, source: Problem, chip: str) -> Job:
-    from pagefill.backends import triton
-
-    triton.require_supported(problem)
-    kernel = triton.launch.TritonKernel(problem, source, triton.chips.named(chip), 1)
-    return f"{kernel.build}\n{problem.out_alignment}", kernel.compile
+    return here if here and here.chip == chip else chip, chip

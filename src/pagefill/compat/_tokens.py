@@ -6,7 +6,7 @@ import torch
 
 from pagefill import env
 from pagefill.errors import error_about, refusal, require_tensor, shown
-from pagefill.jit.streams import place_of
+from pagefill.jit.streams import stream_of
 from pagefill.spec.cache import Cache
 from pagefill.spec.table import as_integers
 
@@ -41,13 +41,13 @@ def mark_bad(
 def multiples(count: int, step: int, like: torch.Tensor) -> torch.Tensor:
     """The first `count` multiples of `step`, from 0, on `like`'s device. Callers share it, and only read."""
     if not torch.compiler.is_compiling() and type(like) is torch.Tensor:
-        place = place_of(like.get_device())
-        if place is not None and place[2] is None:  # a graph must hold all that it reads
-            return _kept_multiples(count, step, like.device, place)
+        stream = stream_of(like.get_device())
+        if stream is not None and stream[2] is None:  # a graph must hold all that it reads
+            return _kept_multiples(count, step, like.device, stream)
     return _multiples(count, step, like.device)
 
 
-def _multiples(count: int, step: int, device: torch.device, place: object = None) -> torch.Tensor:
+def _multiples(count: int, step: int, device: torch.device, stream: object = None) -> torch.Tensor:
     dtype = torch.int32 if count * step < 2**31 else torch.int64
     if step == 0:
         return torch.zeros(count, dtype=dtype, device=device)

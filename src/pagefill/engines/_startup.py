@@ -18,8 +18,6 @@ def announce(engine: str, release: str, device: torch.device) -> None:
     log = logging.getLogger(f"{engine.lower()}.pagefill")  # under the engine's own, whose level shows it
     version = next((found.version for found in importlib.metadata.distributions(name="pagefill")), "")
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    log.info(
-        "pagefill %s attends with its %s backend on %s", version, backends.choose("auto", device)[0], chip
-    )
+    log.info("pagefill %s attends with its %s backend on %s", version, backends.preferred(device), chip)
     if release.partition("+")[0] != TESTED[engine]:
         log.warning("pagefill was tested with %s %s, and this is %s", engine, TESTED[engine], release)

@@ -2,20 +2,39 @@
 
 import ctypes
 import functools
-import struct
+import threading
+from collections.abc import Iterable
+from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
 
-# CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their count.
-_CONFIG = struct.Struct("3I 3I I P P I 4x")
-# A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, set.
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
-_ATTRIBUTES = ctypes.addressof(_EARLY_START), 1
+from pagefill.jit.structs import I64, U32, Struct, make_struct
+
+# From cuda.h.
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_PROGRAMMATIC_STREAM_SERIALIZATION = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute, set
+_SWIZZLE_128B, _L2_PROMOTION_128B = 3, 2
+
+_SPARE_PARAMETERS = 4
+"""Triton adds parameters of its own, for scratch that these kernels do not use. They get zeros."""
+
+
+class _LaunchConfig(Struct):
+    blocks: U32
+    grid_y: U32
+    grid_z: U32
+    threads: U32
+    block_y: U32
+    block_z: U32
+    shared_bytes: U32
+    stream: I64
+    attributes: I64
+    attribute_count: U32
 
 
 class MapShape(NamedTuple):
-    """A tensor map over bytes, apart from its address. Axes go from innermost to outermost."""
+    """A TMA tensor map over bytes, apart from its address. Axes go from innermost to outermost."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
@@ -25,60 +44,65 @@ class MapShape(NamedTuple):
 
 
 class Function:
-    """A kernel that takes one struct, loaded on one device for the life of the process."""
+    """A kernel, loaded on one device for the life of the process.
+
+    Its parameters lie at `offsets` in an `arguments` struct. With `pdl` (programmatic dependent launch) it
+    may start while the kernel before it runs, and must itself wait for that one.
+    """
 
     def __init__(
-        self, cubin: bytes, name: str, layout: struct.Struct, shared_bytes: int, device: int
+        self,
+        cubin: bytes,
+        name: str,
+        device: int,
+        *,
+        arguments: type,
+        offsets: Iterable[int],
+        threads: int,
+        shared_bytes: int,
+        pdl: bool,
     ) -> None:
-        self._pack, self._shared_bytes, self._device = layout.pack, shared_bytes, device
-        # Of the driver's entry points, this has the fewest arguments to convert.
-        self._launch = _library().cuLaunchKernelEx
+        self._device, self._lock, self._launch = device, threading.Lock(), _library().cuLaunchKernelEx
+        module, self._handle = c_void_p(), c_void_p()
         _bind_context(device)
-        handle = _call("cuModuleGetFunction", _call("cuModuleLoadData", cubin), name.encode())
-        limit = _cuda().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", handle, limit, shared_bytes)
-        self._handle = ctypes.c_void_p(int(handle))
+        _call("cuModuleLoadData", byref(module), cubin)
+        _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
+        _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
 
-    def launch(self, blocks: int, threads: int, *fields: object) -> None:
-        """The function's device must be PyTorch's current one.
+        attributes = ctypes.addressof(_PROGRAMMATIC_STREAM_SERIALIZATION)
+        self._config = _LaunchConfig(1, 1, 1, threads, 1, 1, shared_bytes, 0, attributes, pdl)
+        self._config_at = byref(self._config)
+        # The zeros also cover the padding by which CUDA's struct may be longer.
+        holder = make_struct("Holder", {"arguments": arguments, "zeros": c_uint64 * 8})
+        self._held = holder()
+        offsets = [*offsets, *[holder.zeros.offset] * _SPARE_PARAMETERS]
+        self._parameters = (c_void_p * len(offsets))(*(ctypes.addressof(self._held) + at for at in offsets))
 
-        The kernel may start while the one before it runs, and must itself wait before it touches memory.
-        """
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, self._shared_bytes, stream, *_ATTRIBUTES)
-        parameters = ctypes.byref(ctypes.c_char_p(self._pack(*fields)))
-        if self._launch(config, self._handle, parameters, None):
-            _bind_context(self._device)
-            if status := self._launch(config, self._handle, parameters, None):
-                raise RuntimeError(f"cuLaunchKernelEx failed with {_cuda().CUresult(status).name}")
-
-
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    def __call__(self, blocks: int, arguments: Struct) -> None:
+        """The function's device must be PyTorch's current one."""
+        config = self._config
+        with self._lock:
+            self._held.arguments = arguments
+            config.blocks, config.stream = blocks, torch._C._cuda_getCurrentRawStream(self._device)
+            if self._launch(self._config_at, self._handle, self._parameters, None):
+                _bind_context(self._device)
+                _call("cuLaunchKernelEx", self._config_at, self._handle, self._parameters, None)
 
 
 @functools.lru_cache(maxsize=4096)
 def tensor_map(address: int, shape: MapShape) -> bytes:
-    """The 128 bytes that tell the copy engine of `shape` at `address`, on the current device."""
-    cuda = _cuda()
-    swizzle = cuda.CUtensorMapSwizzle
+    """The 128 bytes that tell TMA of `shape` at `address`, on the current device."""
+    rank, room = len(shape.sizes), ctypes.create_string_buffer(128 + 64)
+    aligned = -(-ctypes.addressof(room) // 64) * 64
+    sizes, strides = ((c_uint64 * rank)(*values) for values in (shape.sizes, shape.strides))
+    box, steps = ((c_uint32 * rank)(*values) for values in (shape.box, [1] * rank))
     _bind_context(torch.cuda.current_device())
-    encoded = _call(
+    _call(
         "cuTensorMapEncodeTiled",
-        cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        len(shape.sizes),
-        address,
-        [cuda.cuuint64_t(size) for size in shape.sizes],
-        [cuda.cuuint64_t(stride) for stride in shape.strides],
-        [cuda.cuuint32_t(size) for size in shape.box],
-        [cuda.cuuint32_t(1)] * len(shape.sizes),
-        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle.CU_TENSOR_MAP_SWIZZLE_128B if shape.swizzled else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
-        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        *(c_void_p(aligned), 0, rank, c_void_p(address), sizes, strides, box, steps),  # 0: of uint8
+        *(0, _SWIZZLE_128B * shape.swizzled, _L2_PROMOTION_128B, 0),  # 0: not interleaved, filled with zeros
     )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    return ctypes.string_at(aligned, 128)
 
 
 def _bind_context(device: int) -> None:
@@ -87,22 +111,18 @@ def _bind_context(device: int) -> None:
 
 
 @functools.cache
-def _primary_context(device: int) -> Any:
-    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
+def _primary_context(device: int) -> c_void_p:
+    handle, context = c_int(), c_void_p()
+    _call("cuDeviceGet", byref(handle), device)
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    return context
 
 
-def _call(function: str, *arguments: Any) -> Any:
-    status, *results = getattr(_cuda(), function)(*arguments)
-    if int(status):
-        raise RuntimeError(f"{function} failed with {status.name}")
-    return results[0] if results else None
-
-
-@functools.cache
-def _cuda() -> Any:
-    from cuda.bindings import driver
-
-    return driver
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        name = ctypes.c_char_p()
+        _library().cuGetErrorName(status, byref(name))
+        raise RuntimeError(f"{function} failed with {(name.value or b'%d' % status).decode()}")
 
 
 @functools.cache

@@ -20,7 +20,7 @@ import filelock
 
 from pagefill import env
 from pagefill.errors import MissingBuild
-from pagefill.jit import nvrtc
+from pagefill.jit import nvrtc, recording
 from pagefill.jit.nvrtc import Binary, Program
 
 _FORMAT = 1
@@ -58,6 +58,7 @@ def build(program: Program) -> Binary:
             pass  # Without the lock, the worst that happens is that two processes do the same work.
         if binary := _read(path, key):
             return binary
+        recording.note_build(program.name)
         binary = nvrtc.compile_program(program)
         try:
             _publish(path, key, binary)

@@ -7,14 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-Place = tuple[int, int, int | None]
-"""The device's index, its current stream, and the capture's id. What is derived in one place stays there."""
+from pagefill.spec.batch_state import Stream
 
-HOST: Place = (-1, 0, None)
+HOST: Stream = (-1, 0, None)
 
 
-def place_of(index: int) -> Place | None:
-    """The place for tensors whose `get_device()` is `index`, or None if that GPU is not the current one."""
+def stream_of(index: int) -> Stream | None:
+    """For tensors whose `get_device()` is `index`; None if that GPU is not the current one."""
     if index < 0:
         return HOST
     if torch._C._cuda_getDevice() != index:
@@ -25,15 +24,15 @@ def place_of(index: int) -> Place | None:
     return index, stream, None
 
 
-def current_place(device: torch.device) -> Place:
-    """The place for `device`, inside `made_current(device)`."""
-    place = place_of(-1 if device.type == "cpu" else device.index)
-    assert place is not None
-    return place
+def current_stream(device: torch.device) -> Stream:
+    """Inside `made_current(device)`."""
+    stream = stream_of(device.index if device.type == "cuda" else -1)
+    assert stream is not None
+    return stream
 
 
-def is_capturing(place: Place) -> bool:
-    return place[2] is not None
+def is_capturing(stream: Stream) -> bool:
+    return stream[2] is not None
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:

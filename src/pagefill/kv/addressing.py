@@ -1,16 +1,14 @@
-"""Where a cache keeps each element, for Triton kernels. Every layout goes through `offsets`."""
+"""Where a cache keeps each element, for Triton kernels. Every layout goes through `addresses`."""
 
-# Triton reads the annotations of its functions, so they have only those that it needs.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-
-import functools
 import math
 from typing import NamedTuple
 
-import triton
+import torch
 import triton.language as tl
 
-from pagefill.spec.cache import VECTOR_BYTES, Cache, Strides
+from pagefill.jit.tensors import Pool
+from pagefill.jit.triton_language import BITS, jit, pointer, stride
+from pagefill.spec.cache import VECTOR_BYTES, Cache
 
 
 class Side(NamedTuple):
@@ -22,40 +20,36 @@ class Side(NamedTuple):
     size: int
     padded: int
     """`size`, rounded up to a power of two."""
-    unit: int
-    """The elements, up to 16 bytes, that divide all strides. Counting in these lets accesses be wide."""
+    bits: tl.dtype
+    """The integers that its elements are moved as."""
+    alignment: int
 
 
-Steps = tuple[int, int, int]
-"""From page to page, row to row and head to head, in a side's units."""
+def side_of(cache: Cache, tensor: torch.Tensor, *, is_v: bool) -> tuple[Side, Pool]:
+    size, strides = (cache.value_size, cache.v_strides) if is_v else (cache.head_size, cache.k_strides)
+    order = "linear" if cache.layout != "vectorized" else "tokens" if is_v else "channels"
+    steps = [step * tensor.itemsize for step in strides]
+    unit = math.gcd(VECTOR_BYTES, tensor.data_ptr(), *steps)
+    side = Side(order, cache.page_size, size, power_of_two(size), BITS[tensor.itemsize], unit)
+    return side, Pool(tensor.data_ptr(), *(step // unit for step in steps))
 
 
-@functools.lru_cache(maxsize=256)
-def sides(cache: Cache) -> tuple[Side, Steps, Side, Steps]:
-    """K's side and steps, then V's."""
-    vectorized = cache.layout == "vectorized"
-    return (
-        *_side(cache, "channels" if vectorized else "linear", cache.head_size, cache.k_strides),
-        *_side(cache, "tokens" if vectorized else "linear", cache.value_size, cache.v_strides),
-    )
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
-def _side(cache: Cache, order: str, size: int, strides: Strides) -> tuple[Side, Steps]:
-    unit = math.gcd(VECTOR_BYTES // cache.dtype.itemsize, *strides)
-    side = Side(order, cache.page_size, size, 1 << (size - 1).bit_length(), unit)
-    return side, (strides.page // unit, strides.row // unit, strides.head // unit)
-
-
-@triton.jit
-def offsets(cache, steps, slot, head, channel, SIDE: tl.constexpr):
-    """In elements from `cache`, as int64. `slot`, `head` and `channel` broadcast together."""
-    X: tl.constexpr = 128 // cache.dtype.element_ty.primitive_bitwidth
+@jit
+def addresses(
+    pool: Pool, slot: tl.tensor, head: tl.tensor, channel: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """`slot`, `head` and `channel` broadcast together."""
+    X: tl.constexpr = 128 // SIDE.bits.primitive_bitwidth
     page, row = (slot // SIDE.page_size).to(tl.int64), slot % SIDE.page_size
-    start = (page * steps[0] + head.to(tl.int64) * steps[2]) * SIDE.unit
+    start = stride(page * pool.page + head.to(tl.int64) * pool.head, SIDE.bits, SIDE.alignment)
     if SIDE.order == "linear":
-        inside = row.to(tl.int64) * steps[1] * SIDE.unit + channel
+        inside = stride(row.to(tl.int64) * pool.row, SIDE.bits, SIDE.alignment) + channel
     elif SIDE.order == "channels":
         inside = (channel // X * SIDE.page_size + row) * X + channel % X
     else:
         inside = (row // X * SIDE.size + channel) * X + row % X
-    return start + inside
+    return pointer(pool.data, SIDE.bits, SIDE.alignment) + (start + inside)

@@ -1,15 +1,13 @@
 """Element types for Triton kernels. FP8 is handled as bytes, so that every format works on every chip."""
 
-# Triton reads the annotations of its functions, so they have only those that it needs.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-
 import functools
 import math
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
+
+from pagefill.jit.triton_language import jit
 
 
 class Format(NamedTuple):
@@ -32,8 +30,8 @@ def format_of(dtype: torch.dtype) -> Format:
     return Format(info.dtype, info.max, mantissa, bias, nan, info.bits, not unsigned_zero)
 
 
-@triton.jit
-def widen(bits, SOURCE: tl.constexpr, TARGET: tl.constexpr):
+@jit
+def widen(bits: tl.tensor, SOURCE: tl.constexpr, TARGET: tl.constexpr) -> tl.tensor:
     """The int16 bits of the same numbers as FP8 `bits` (int8), in fp16 or bf16. Nothing is rounded."""
     if SOURCE.mantissa == 2:  # e5m2 is the top of fp16
         value = (bits.to(tl.int16) << 8).to(tl.float16, bitcast=True)
@@ -50,8 +48,8 @@ def widen(bits, SOURCE: tl.constexpr, TARGET: tl.constexpr):
     return wide
 
 
-@triton.jit
-def saturated(value, TARGET: tl.constexpr):
+@jit
+def saturated(value: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
     """The bits of the finite number in `TARGET` that is nearest to fp32 `value`, ties to even. NaN stays."""
     magnitude = tl.minimum(tl.abs(value), TARGET.largest)
     bits = magnitude.to(tl.int32, bitcast=True)

@@ -1,23 +1,50 @@
 """Copies a layer's K and V out of any cache layout into contiguous rows, in one kernel."""
 
-# Triton reads the annotations of its functions, so they have only those that it needs.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-
-import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from pagefill.jit.triton_launcher import Launcher, Series
-from pagefill.kv.addressing import offsets, sides
-from pagefill.kv.elements import format_of, widen
-from pagefill.spec.cache import VECTOR_BYTES, Cache, as_bits
+from pagefill.jit.structs import I32, Bytes, Struct
+from pagefill.jit.tensors import Column, Pool, column
+from pagefill.jit.triton_kernel import variant
+from pagefill.jit.triton_language import anywhere, jit, pointer, read, within
+from pagefill.kv.addressing import Side, addresses, side_of
+from pagefill.kv.elements import Format, format_of, widen
+from pagefill.spec.cache import VECTOR_BYTES, Cache
 
 _TILE_BYTES = 8192
 """Of each of K and V. With four warps, a thread has four 16-byte loads of each in flight."""
 _MAX_ROWS = 256
+
+
+class _Args(Struct):
+    k: Pool
+    v: Pool
+    k_out: Bytes
+    v_out: Bytes
+    slots: Column
+    starts: Column
+    rows: I32
+    requests: I32
+    pool: I32
+
+
+class _Build(NamedTuple):
+    k: Side
+    v: Side | None
+    heads: int
+    source: Format
+    target: Format
+    tile: int
+
+
+class Index(NamedTuple):
+    """Row r comes from `slots[r]`, if r is below `stop`. A good slot is below `pool`."""
+
+    slots: Column
+    stop: tl.tensor
+    pool: tl.tensor
 
 
 def gather_rows(
@@ -30,104 +57,80 @@ def gather_rows(
     v_out: torch.Tensor | None,
 ) -> None:
     """As `on_cpu.gather_rows`."""
-    row_copier(cache, v is not None, slots, starts, k_out.dtype)(k, v, k_out, v_out)
-
-
-def row_copier(
-    cache: Cache, has_v: bool, slots: torch.Tensor, starts: torch.Tensor, dtype: torch.dtype
-) -> Callable[..., None]:
-    """As `on_cpu.row_copier`."""
-    rows = slots.shape[0]
-    if rows == 0:
-        return lambda *_: None
-    tile, geometry = _geometry(cache, has_v, dtype)
-    return Series(
-        _launch, -(-rows // tile) * cache.heads, as_bits,
-        slots, slots.stride(0), rows, starts, starts.stride(0), starts.shape[0] - 1, *geometry, tile,
-    )  # fmt: skip
-
-
-@functools.lru_cache(maxsize=256)
-def _geometry(cache: Cache, has_v: bool, dtype: torch.dtype) -> tuple[int, tuple[object, ...]]:
-    """The kernel's `TILE`, and its arguments from `pool` to `TARGET`."""
-    k_side, k_steps, v_side, v_steps = sides(cache)
-    widest = max(k_side.padded, v_side.padded) if has_v else k_side.padded
-    tile = min(max(_TILE_BYTES // (widest * cache.dtype.itemsize), 1), _MAX_ROWS)
+    k_side, k_pool = side_of(cache, k, is_v=False)
+    v_side, v_pool = (None, k_pool) if v is None else side_of(cache, v, is_v=True)
+    tile = min(max(_TILE_BYTES // (max(k_side.padded, (v_side or k_side).padded) * k.itemsize), 1), _MAX_ROWS)
     if cache.layout == "vectorized":
-        tile = max(tile, VECTOR_BYTES // cache.dtype.itemsize)
-    formats = format_of(cache.dtype), format_of(dtype)
-    return tile, (cache.slots, k_steps, v_steps, k_side, v_side, cache.heads, *formats)
+        tile = max(tile, VECTOR_BYTES // k.itemsize)
+    build = _Build(k_side, v_side, cache.heads, format_of(cache.dtype), format_of(k_out.dtype), tile)
+    outs = k_out.data_ptr(), 0 if v_out is None else v_out.data_ptr()
+    a = _Args(k_pool, v_pool, *outs, column(slots), column(starts), len(slots), len(starts) - 1, cache.slots)
+    if a.rows:
+        variant(copy_lines, build)(k.get_device(), -(-a.rows // tile) * cache.heads, a)
 
 
-@triton.jit(do_not_specialize=["slots", "slots_step", "rows", "starts", "starts_step", "requests", "pool"])
-def _gather(
-    k, v, k_out, v_out,
-    slots, slots_step: tl.int64, rows, starts, starts_step: tl.int64, requests, pool, k_steps, v_steps,
-    K: tl.constexpr, V: tl.constexpr, HEADS: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr,
-    TILE: tl.constexpr,
-):  # fmt: skip
-    """A program moves `TILE` lines of K and of V, where a line is one head of one token."""
-    first = (tl.program_id(0) // HEADS).to(tl.int64) * TILE
-    part = tl.program_id(0) % HEADS
-    stop = _rows_in_use(starts, starts_step, requests, rows, first + TILE)
+@jit
+def copy_lines(a: _Args, B: tl.constexpr) -> None:
+    """A program moves `B.tile` lines of K and of V, where a line is one head of one token."""
+    first = (tl.program_id(0) // B.heads).to(tl.int64) * B.tile
+    part = tl.program_id(0) % B.heads
+    stop = _rows_in_use(a, first + B.tile)
     if first >= stop:
         return
-    index = (slots, slots_step, stop, pool)
+    index = Index(a.slots, stop, a.pool)
 
     # Lines are taken in the order that the cache has them: a token's heads, or a head's tokens.
-    if K.order == "linear":
-        line = part * TILE + tl.arange(0, TILE)
-        row, head = first + line // HEADS, line % HEADS
+    if B.k.order == "linear":
+        line = part * B.tile + tl.arange(0, B.tile)
+        row, head = first + line // B.heads, line % B.heads
     else:
-        row, head = first + tl.arange(0, TILE), part + tl.zeros([TILE], tl.int32)
+        row, head = first + tl.arange(0, B.tile), part + tl.zeros([B.tile], tl.int32)
     slot = slot_of(index, row)
 
     # All loads come before any store, so that they are in flight together.
-    k_bits = _load_lines(k, k_steps, slot, head, K, SOURCE)
-    if v is not None and V.order == "linear":
-        v_bits = _load_lines(v, v_steps, slot, head, V, SOURCE)
-    elif v is not None:
-        X: tl.constexpr = 128 // SOURCE.width
-        leads = _leads(index, row, slot, X)
-        v_bits, v_row, v_wanted, leads = _load_vectors(v, v_steps, index, first, part, leads, V)
+    k_bits = _load_lines(a.k, slot, head, B.k, B.source)
+    if B.v is not None and B.v.order == "linear":
+        v_bits = _load_lines(a.v, slot, head, B.v, B.source)
+    elif B.v is not None:
+        leads = _leads(index, row, slot, 128 // B.source.width)
+        v_bits, v_row, v_wanted, leads = _load_vectors(a.v, index, first, part, leads, B.v)
 
-    _store_lines(k_out, k_bits, row * HEADS + head, row < stop, K, SOURCE, TARGET)
-    if v is not None and V.order == "linear":
-        _store_lines(v_out, v_bits, row * HEADS + head, row < stop, V, SOURCE, TARGET)
-    elif v is not None:
-        _store_lines(v_out, v_bits, v_row * HEADS + part, v_wanted, V, SOURCE, TARGET)
-        while tl.max(leads.to(tl.int32)) > 0:  # only where requests meet, or tokens are scattered
-            v_bits, v_row, v_wanted, leads = _load_vectors(v, v_steps, index, first, part, leads, V)
-            _store_lines(v_out, v_bits, v_row * HEADS + part, v_wanted, V, SOURCE, TARGET)
-        nans = tl.full([TILE, V.padded], SOURCE.nan, k_bits.dtype)
-        _store_lines(v_out, nans, row * HEADS + head, (row < stop) & (slot < 0), V, SOURCE, TARGET)
-
-
-_launch = Launcher(_gather, num_warps=4)
+    _store_lines(a.k_out, k_bits, row * B.heads + head, row < stop, B.k, B)
+    if B.v is not None and B.v.order == "linear":
+        _store_lines(a.v_out, v_bits, row * B.heads + head, row < stop, B.v, B)
+    elif B.v is not None:
+        _store_lines(a.v_out, v_bits, v_row * B.heads + part, v_wanted, B.v, B)
+        while anywhere(leads):  # only where requests meet, or tokens are scattered
+            v_bits, v_row, v_wanted, leads = _load_vectors(a.v, index, first, part, leads, B.v)
+            _store_lines(a.v_out, v_bits, v_row * B.heads + part, v_wanted, B.v, B)
+        nans = tl.full([B.tile, B.v.padded], B.source.nan, k_bits.dtype)
+        _store_lines(a.v_out, nans, row * B.heads + head, (row < stop) & (slot < 0), B.v, B)
 
 
-@triton.jit
-def _rows_in_use(starts, starts_step, requests, rows, wanted):
+@jit
+def _rows_in_use(a: _Args, wanted: tl.tensor) -> tl.tensor:
     """Where the last request ends, or some row from `wanted` on that is not past there."""
-    stop = tl.load(starts + requests * starts_step).to(tl.int64)
+    stop = read(a.starts, a.requests, a.requests >= 0)
     if stop < wanted:  # a caller's own starts may end too low, which must not harm the earlier requests
-        for block in range(0, requests + 1, 512):
+        for block in range(0, a.requests + 1, 512):
             request = block + tl.arange(0, 512)
-            start = tl.load(starts + request * starts_step, request <= requests, 0).to(tl.int64)
-            stop = tl.maximum(stop, tl.max(tl.where(start <= rows, start, 0), 0))
-    return tl.minimum(stop, rows)
+            start = read(a.starts, request, request <= a.requests)
+            stop = tl.maximum(stop, tl.max(tl.where(start <= a.rows, start, 0), 0))
+    return tl.minimum(stop, a.rows)
 
 
-@triton.jit
-def slot_of(index, row):
+@jit
+def slot_of(index: Index, row: tl.tensor) -> tl.tensor:
     """The slot that each row comes from, or -1 if that is none of the pool's or the row is not in use."""
-    slots, slots_step, stop, pool = index
-    slot = tl.load(slots + row * slots_step, (row >= 0) & (row < stop), -1)
-    return tl.where((slot >= 0) & (slot < pool), slot, -1).to(tl.int32)
+    used = within(row, 0, index.stop)
+    slot = read(index.slots, row, used)
+    return tl.where(used & within(slot, 0, index.pool), slot, -1).to(tl.int32)
 
 
-@triton.jit
-def _load_lines(cache, steps, slot, head, SIDE: tl.constexpr, SOURCE: tl.constexpr):
+@jit
+def _load_lines(
+    pool: Pool, slot: tl.tensor, head: tl.tensor, SIDE: tl.constexpr, SOURCE: tl.constexpr
+) -> tl.tensor:
     """`[lines, channels]`, with NaN for slot -1."""
     if SIDE.order == "linear":
         slot, head, channel = slot[:, None], head[:, None], tl.arange(0, SIDE.padded)[None, :]
@@ -136,18 +139,18 @@ def _load_lines(cache, steps, slot, head, SIDE: tl.constexpr, SOURCE: tl.constex
         slot, head = slot[None, :, None], head[None, :, None]
         channel = tl.arange(0, SIDE.padded // X)[:, None, None] * X + tl.arange(0, X)[None, None, :]
     wanted = (slot >= 0) & (channel < SIDE.size)
-    source = cache + offsets(cache, steps, slot, head, channel, SIDE)
+    source = addresses(pool, slot, head, channel, SIDE)
     if SOURCE.nan == -1:
         bits = tl.load(source, wanted, -1)
     else:  # Triton packs a narrow filler into words with its sign extended, which spoils other negative ones
-        bits = tl.load(source, wanted, 0) | tl.where(slot < 0, SOURCE.nan, 0).to(cache.dtype.element_ty)
+        bits = tl.load(source, wanted, 0) | tl.where(slot < 0, SOURCE.nan, 0).to(SIDE.bits)
     if SIDE.order != "linear":
         bits = bits.permute(1, 0, 2).reshape(bits.shape[1], SIDE.padded)
     return bits
 
 
-@triton.jit
-def _leads(index, row, slot, X: tl.constexpr):
+@jit
+def _leads(index: Index, row: tl.tensor, slot: tl.tensor, X: tl.constexpr) -> tl.tensor:
     """`[groups, X]`: which rows do not simply go on, in the same vector of V, from the row before.
 
     A vector holds X tokens, and requests start at any row. So each lead fetches its whole vector, for all the
@@ -157,8 +160,10 @@ def _leads(index, row, slot, X: tl.constexpr):
     return leads.reshape(row.shape[0] // X, X)
 
 
-@triton.jit
-def _load_vectors(cache, steps, index, first, head, leads, SIDE: tl.constexpr):
+@jit
+def _load_vectors(
+    pool: Pool, index: Index, first: tl.tensor, head: tl.tensor, leads: tl.tensor, SIDE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """Serve each group's first lead: `[lines, channels]`, their rows, which are wanted, the leads left."""
     GROUPS: tl.constexpr = leads.shape[0]
     X: tl.constexpr = leads.shape[1]
@@ -170,7 +175,7 @@ def _load_vectors(cache, steps, index, first, head, leads, SIDE: tl.constexpr):
     slot = tl.where(found, lead_slot, 0) // X * X + lane
 
     channel = tl.arange(0, SIDE.padded)[None, :, None]
-    source = cache + offsets(cache, steps, slot[:, None, :], head, channel, SIDE)
+    source = addresses(pool, slot[:, None, :], head, channel, SIDE)
     bits = tl.load(source, found[:, :, None] & (channel < SIDE.size))
     row = lead + slot - lead_slot
     wanted = found & (slot_of(index, row) == slot)
@@ -178,9 +183,12 @@ def _load_vectors(cache, steps, index, first, head, leads, SIDE: tl.constexpr):
     return lines, row.reshape(GROUPS * X), wanted.reshape(GROUPS * X), leads & (lane > place)
 
 
-@triton.jit
-def _store_lines(out, bits, line, wanted, SIDE: tl.constexpr, SOURCE: tl.constexpr, TARGET: tl.constexpr):
-    if TARGET.width > SOURCE.width:
-        bits = widen(bits, SOURCE, TARGET)
+@jit
+def _store_lines(
+    out: tl.tensor, bits: tl.tensor, line: tl.tensor, wanted: tl.tensor, SIDE: tl.constexpr, B: tl.constexpr
+) -> None:
+    if B.target.width > B.source.width:
+        bits = widen(bits, B.source, B.target)
     channel = tl.arange(0, SIDE.padded)[None, :]
-    tl.store(out + line[:, None] * SIDE.size + channel, bits, wanted[:, None] & (channel < SIDE.size))
+    target = pointer(out, bits.dtype, 16) + line[:, None] * SIDE.size + channel
+    tl.store(target, bits, wanted[:, None] & (channel < SIDE.size))

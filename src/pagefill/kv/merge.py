@@ -1,60 +1,72 @@
 """Joins the results of attention over disjoint sets of keys."""
 
-# Triton reads the annotations of its functions, so they have only those that it needs.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-
+import functools
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from pagefill.jit.triton_launcher import Launcher
+from pagefill.jit.structs import I32, Floats, Struct, make_struct
+from pagefill.jit.tensors import Numbers, Rows, numbers, rows
+from pagefill.jit.triton_kernel import variant
+from pagefill.jit.triton_language import TYPES, jit, number_at, pointer, row_at
+from pagefill.kv.addressing import power_of_two
+from pagefill.spec.memory import alignment
 
 _TILE_ELEMENTS = 2048
+
+
+class _Build(NamedTuple):
+    part_type: tl.dtype
+    out_type: tl.dtype
+    alignment: int
+    out_alignment: int
+    heads: int
+    size: int
+    padded: int
+    tile: int
+
+
+@functools.cache
+def _args(count: int) -> Any:
+    parts = make_struct("Parts", {f"part{number}": Rows for number in range(count)})
+    return make_struct("Args", {"parts": parts, "lses": Numbers, "out": Rows, "lse": Floats, "tokens": I32})
 
 
 def merge(outs: Sequence[torch.Tensor], lses: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
     """As `on_cpu.merge`."""
     tokens, heads, size = out.shape
-    padded = 1 << (size - 1).bit_length()
+    padded, unit, out_unit = power_of_two(size), alignment(*outs), alignment(out)
     tile = min(max(_TILE_ELEMENTS // padded, 1), 128)
-    _launch(
-        -(-tokens * heads // tile),
-        tuple(outs), tuple(part.stride()[:2] for part in outs), lses, *lses.stride(),
-        out, out.stride()[:2], lse, tokens, heads, size, padded, tile,
-    )  # fmt: skip
+    build = _Build(TYPES[outs[0].dtype], TYPES[out.dtype], unit, out_unit, heads, size, padded, tile)
+    parts = tuple(rows(part, unit) for part in outs)
+    a = _args(len(outs))(parts, numbers(lses), rows(out, out_unit), lse.data_ptr(), tokens)
+    variant(merge_lines, build, type(a))(out.get_device(), -(-tokens * heads // tile), a)
 
 
-@triton.jit(do_not_specialize=["lses", "part_step", "token_step", "head_step", "tokens"])
-def _merge(
-    outs, strides, lses, part_step: tl.int64, token_step: tl.int64, head_step: tl.int64,
-    out, out_strides, lse, tokens,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """A program joins `TILE` lines, where a line is one head of one token."""
-    line = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    token, head, channel = line // HEADS, line % HEADS, tl.arange(0, PADDED)[None, :]
-    real = token < tokens
-    lses += token * token_step + head * head_step
+@jit
+def merge_lines(a: Struct, B: tl.constexpr) -> None:
+    """A program joins `B.tile` lines, where a line is one head of one token."""
+    line = tl.program_id(0).to(tl.int64) * B.tile + tl.arange(0, B.tile)[:, None]
+    token, head, channel = line // B.heads, line % B.heads, tl.arange(0, B.padded)[None, :]
+    real = token < a.tokens
 
-    peak = tl.full([TILE, 1], float("-inf"), tl.float32)
-    for part in tl.static_range(len(outs)):
-        peak = tl.maximum(peak, tl.load(lses + part * part_step, real, 0.0))
-    peak = tl.where(peak == float("-inf"), 0.0, peak)
+    max_lse = tl.full([B.tile, 1], -math.inf, tl.float32)
+    for part in tl.static_range(len(a.parts)):
+        max_lse = tl.maximum(max_lse, tl.load(number_at(a.lses, part, token, head), real, 0.0))
+    max_lse = tl.where(max_lse == -math.inf, 0.0, max_lse)
 
-    total = tl.zeros([TILE, 1], tl.float32)
-    joined = tl.zeros([TILE, PADDED], tl.float32)
-    for part in tl.static_range(len(outs)):
-        part_lse = tl.load(lses + part * part_step, real, float("-inf"))
-        place = outs[part] + token * strides[part][0] + head * strides[part][1] + channel
-        weight = tl.exp(part_lse - peak)
-        joined += weight * tl.load(place, (part_lse != float("-inf")) & (channel < SIZE), 0.0).to(tl.float32)
+    total = tl.zeros([B.tile, 1], tl.float32)
+    joined = tl.zeros([B.tile, B.padded], tl.float32)
+    for part in tl.static_range(len(a.parts)):
+        lse = tl.load(number_at(a.lses, part, token, head), real, -math.inf)
+        source = row_at(a.parts[part], token, head, B.part_type, B.alignment) + channel
+        weight = tl.exp(lse - max_lse)
+        joined += weight * tl.load(source, (lse != -math.inf) & (channel < B.size), 0.0).to(tl.float32)
         total += weight
 
-    place = out + token * out_strides[0] + head * out_strides[1] + channel
-    tl.store(place, joined / tl.where(total == 0, 1.0, total), real & (channel < SIZE))
-    tl.store(lse + line, peak + tl.log(total), real)
-
-
-_launch = Launcher(_merge)
+    target = row_at(a.out, token, head, B.out_type, B.out_alignment) + channel
+    tl.store(target, joined / tl.where(total == 0, 1.0, total), real & (channel < B.size))
+    tl.store(pointer(a.lse, tl.float32, 4) + line, max_lse + tl.log(total), real)

@@ -1,13 +1,14 @@
 """Gather, write and merge in PyTorch operators. The Triton kernels of `on_gpu` mean the same."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 
 from pagefill.spec.cache import Cache, as_bits
-from pagefill.spec.masking import FAR
 from pagefill.spec.scales import SMALLEST_SCALE, Written
+from pagefill.spec.spans import key_spans
 from pagefill.spec.table import Table
 
 
@@ -20,7 +21,8 @@ def gather_indices(
     rows, and one that ends past `capacity` has -1 in those that it has. With `mark_bad`, there are B more
     rows, and either kind of request has exactly one, of slot -1.
     """
-    firsts, lengths, good = key_spans(table, cache)
+    spans = key_spans(table, cache)
+    firsts, lengths, good = spans.first, spans.sound_lengths(), spans.placed & spans.measured
     good &= lengths.cumsum(0) <= capacity
     lengths = lengths.where(good, 1) if mark_bad else lengths
     starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -38,33 +40,6 @@ def gather_indices(
     found = (entry >= 0) & (entry < cache.slots // keys_per_entry)
     slots[starts[request] + key] = (entry * keys_per_entry + key % keys_per_entry).where(found, -1).int()
     return slots, starts.clamp(max=2**31 - 1).int()
-
-
-def key_spans(table: Table, cache: Cache) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each request's first row, entry or slot; its length, or 0 if bad; and whether it is good."""
-    keys_per_entry = table.keys_per_entry(cache.page_size)
-    height = cache.slots if table.entries is None else table.entries.shape[0]
-    starts = torch.arange(height, device="cpu") if table.starts is None else table.starts.long()
-    if table.entries is None or table.form == "page_list":
-        firsts, stops = starts[:-1], starts[1:]
-        good, rooms = (firsts >= 0) & (firsts <= stops) & (stops <= height), (stops - firsts) * keys_per_entry
-    else:
-        firsts, rooms = starts, torch.full_like(starts, table.entries.shape[1] * keys_per_entry)
-        good = (firsts >= 0) & (firsts < height)
-
-    lengths = rooms if table.kv_lens is None else table.kv_lens.long()
-    if (last := table.last_page_lens) is not None:
-        good &= (rooms == 0) | ((last >= 1) & (last <= keys_per_entry))
-        lengths = (rooms - keys_per_entry + last).where(rooms != 0, 0)
-    good &= (lengths >= 0) & (lengths <= rooms) & (lengths < FAR)
-    return firsts, lengths.where(good, 0), good
-
-
-def row_copier(
-    cache: Cache, has_v: bool, slots: torch.Tensor, starts: torch.Tensor, dtype: torch.dtype
-) -> Callable[..., None]:
-    """`gather_rows` as a function of `(k, v, k_out, v_out)`, for many layers. The outputs have `dtype`."""
-    return lambda k, v, k_out, v_out: gather_rows(cache, k, v, slots, starts, k_out, v_out)
 
 
 def gather_rows(
@@ -92,8 +67,13 @@ def gather_rows(
         rows[~good] = as_bits(lines.new_full([1], math.nan))
 
 
+def writer(cache: Cache, k: Written, v: Written | None, compute_scales: bool) -> Callable[..., None]:
+    """A function of `(k, v, slots)`, for tensors that are laid out like these, in the same caches."""
+    return functools.partial(_write, cache, compute_scales)
+
+
 @torch.inference_mode()  # the caches may have been made in that mode
-def write(cache: Cache, k: Written, v: Written | None, slots: torch.Tensor, compute_scales: bool) -> None:
+def _write(cache: Cache, compute_scales: bool, k: Written, v: Written | None, slots: torch.Tensor) -> None:
     """Store token t in slot `slots[t]`, unless that is negative. With `compute_scales`, fill the scales."""
     # Of tokens that share a slot the last is kept, since threads would race to store them.
     slots, tokens = slots.long().sort(stable=True)

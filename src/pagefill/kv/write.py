@@ -1,88 +1,139 @@
 """Stores new tokens' K and V in a cache of any layout, in one kernel."""
 
-# Triton reads the annotations of its functions, so they have only those that it needs.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 
-from pagefill.jit.triton_launcher import Launcher
-from pagefill.kv.addressing import offsets, sides
-from pagefill.kv.elements import format_of, saturated
-from pagefill.spec.cache import FP8, Cache, as_bits
+from pagefill.jit.structs import F32, I32, Struct
+from pagefill.jit.tensors import Column, Numbers, Pool, Rows, column, numbers, rows
+from pagefill.jit.triton_kernel import variant
+from pagefill.jit.triton_language import TYPES, jit, number_at, overlap, read, row_at, within
+from pagefill.kv.addressing import Side, addresses, side_of
+from pagefill.kv.elements import Format, format_of, saturated
+from pagefill.spec.cache import Cache
+from pagefill.spec.memory import alignment
 from pagefill.spec.scales import SMALLEST_SCALE, Written
 
-_TILE_ELEMENTS = 2048
+_TILE_ELEMENTS = 1024
+"""Of each of K and V: 16 bytes of each for a thread."""
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 
 
-def write(cache: Cache, k: Written, v: Written | None, slots: torch.Tensor, compute_scales: bool) -> None:
-    """As `on_cpu.write`, and slots past the pool are skipped too."""
-    tokens = slots.shape[0]
-    k_side, k_steps, v_side, v_steps = sides(cache)
-    tile = min(max(_TILE_ELEMENTS // max(k_side.padded, v_side.padded), 1), 128)
-    _launch(
-        -(-tokens // tile) * cache.heads,
-        *_arguments(k), k_steps, *(_arguments(v) if v else (None,) * 5), v_steps,
-        slots, slots.stride(0), tokens, cache.slots,
-        k_side, v_side, cache.heads, format_of(cache.dtype), compute_scales, tile,
-    )  # fmt: skip
+class _Operands(Struct):
+    cache: Pool
+    scales: Numbers
+    number: F32
 
 
-def _arguments(side: Written) -> tuple[object, ...]:
-    new, cache, scale = side
-    copied = scale is None and new.dtype == cache.dtype
-    assert copied or new.dtype not in FP8
-    scale_steps = scale.stride() if isinstance(scale, torch.Tensor) else None
-    return as_bits(new) if copied else new, new.stride()[:2], as_bits(cache), scale, scale_steps
+class _Args(Struct):
+    new_k: Rows
+    new_v: Rows
+    slots: Column
+    tokens: I32
+    pool: I32
+    k: _Operands
+    v: _Operands
 
 
-@triton.jit(do_not_specialize=["slots", "slots_step", "tokens", "pool"])
-def _write(
-    k, k_strides, k_cache, k_scale, k_scale_steps, k_steps,
-    v, v_strides, v_cache, v_scale, v_scale_steps, v_steps,
-    slots, slots_step: tl.int64, tokens, pool,
-    K: tl.constexpr, V: tl.constexpr, HEADS: tl.constexpr, TARGET: tl.constexpr, COMPUTE: tl.constexpr,
-    TILE: tl.constexpr,
-):  # fmt: skip
-    """A program stores one head of `TILE` tokens."""
-    token = (tl.program_id(0) // HEADS).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    head = (tl.program_id(0) % HEADS).to(tl.int64)
-    slot = tl.load(slots + token * slots_step, token < tokens, -1)
-    good = (slot >= 0) & (slot < pool)
-    line = (token, head, tl.where(good, slot, 0).to(tl.int32), good)
-    _write_side(k, k_strides, k_cache, k_scale, k_scale_steps, k_steps, line, K, TARGET, COMPUTE)
-    if v is not None:
-        _write_side(v, v_strides, v_cache, v_scale, v_scale_steps, v_steps, line, V, TARGET, COMPUTE)
+class _Half(NamedTuple):
+    """K or V."""
+
+    side: Side
+    source: tl.dtype
+    """The cache's own bits, if the tokens are copied as they are."""
+    alignment: int
+    scale: str
+    """"none", "number", "given" or "computed"."""
 
 
-_launch = Launcher(_write)
+class _Build(NamedTuple):
+    k: _Half
+    v: _Half | None
+    heads: int
+    target: Format
+    tile: int
 
 
-@triton.jit
-def _write_side(
-    new, strides, cache, scale, scale_steps, steps, line,
-    SIDE: tl.constexpr, TARGET: tl.constexpr, COMPUTE: tl.constexpr,
-):  # fmt: skip
-    token, head, slot, good = line
-    channel = tl.arange(0, SIDE.padded)[None, :]
-    wanted = good & (channel < SIDE.size)
-    value = tl.load(new + token * strides[0] + head * strides[1] + channel, wanted, 0)
+def writer(cache: Cache, k: Written, v: Written | None, compute_scales: bool) -> Callable[..., None]:
+    """As `on_cpu.writer`, and slots past the pool are skipped too."""
+    k_half, k_operands = _describe(cache, k, compute_scales, is_v=False)
+    v_half, v_operands = (k_half, k_operands) if v is None else _describe(cache, v, compute_scales, is_v=True)
+    tile = min(max(_TILE_ELEMENTS // max(k_half.side.padded, v_half.side.padded), 1), 128)
+    launch = variant(store_lines, _Build(k_half, v and v_half, cache.heads, format_of(cache.dtype), tile))
+    layer, device = _Args(pool=cache.slots, k=k_operands, v=v_operands), k.new.get_device()
+    layer.new_k, layer.new_v = rows(k.new, k_half.alignment), rows((v or k).new, v_half.alignment)
+
+    def write(k: Written, v: Written | None, slots: torch.Tensor) -> None:
+        a = _Args.from_buffer_copy(layer)
+        a.slots, a.tokens = column(slots), slots.shape[0]
+        a.new_k.data = k.new.data_ptr()
+        if isinstance(k.scale, torch.Tensor):
+            a.k.scales = numbers(k.scale)
+        if v is not None:
+            a.new_v.data = v.new.data_ptr()
+            if isinstance(v.scale, torch.Tensor):
+                a.v.scales = numbers(v.scale)
+        launch(device, -(-a.tokens * cache.heads // tile), a)
+
+    return write
+
+
+def _describe(cache: Cache, written: Written, compute: bool, *, is_v: bool) -> tuple[_Half, _Operands]:
+    new, target, scale = written
+    side, pool = side_of(cache, target, is_v=is_v)
+    kind = "number" if isinstance(scale, float) else "none" if scale is None else "given"
+    source = side.bits if scale is None and new.dtype == cache.dtype else TYPES[new.dtype]
+    half = _Half(side, source, alignment(new), "computed" if compute else kind)
+    return half, _Operands(cache=pool, number=scale if kind == "number" else 1.0)
+
+
+@jit
+def store_lines(a: _Args, B: tl.constexpr, PDL: tl.constexpr) -> None:
+    """A program stores `B.tile` lines of K and of V, where a line is one head of one token."""
+    overlap(PDL)
+    line = tl.program_id(0) * B.tile + tl.arange(0, B.tile)[:, None]
+    token, head = line // B.heads, line % B.heads
+    real = token < a.tokens
+    slot = read(a.slots, token, real)
+    k = _load(a.new_k, token, head, real, B.k)
+    if B.v is not None:
+        v = _load(a.new_v, token, head, real, B.v)
+    good = real & within(slot, 0, a.pool)
+    slot = tl.where(good, slot, 0).to(tl.int32)
+    _store(a.k, k, slot, head, good, B.k, B.target)
+    if B.v is not None:
+        _store(a.v, v, slot, head, good, B.v, B.target)
+
+
+@jit
+def _load(new: Rows, token: tl.tensor, head: tl.tensor, real: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    channel = tl.arange(0, HALF.side.padded)[None, :]
+    source = row_at(new, token, head, HALF.source, HALF.alignment) + channel
+    return tl.load(source, real & (channel < HALF.side.size), 0)
+
+
+@jit
+def _store(
+    to: _Operands,
+    value: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    good: tl.tensor,
+    HALF: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> None:
     if value.dtype.is_floating():
         value = value.to(tl.float32)
-        if scale_steps is not None:
-            page, row = (slot // SIDE.page_size).to(tl.int64), (slot % SIDE.page_size).to(tl.int64)
-            place = scale + page * scale_steps[0] + row * scale_steps[1] + head * scale_steps[2]
-            if COMPUTE:
-                finite = tl.where(tl.abs(value) < float("inf"), tl.abs(value), 0.0)
-                divisor = tl.div_rn(tl.max(finite, 1, keep_dims=True), TARGET.largest)
-                divisor = tl.maximum(divisor, _SMALLEST_SCALE)
-                tl.store(place, divisor, good)
-            else:
-                divisor = tl.load(place, good, 1.0)
-            value = tl.div_rn(value, divisor)
-        elif scale is not None:
-            value = tl.div_rn(value, tl.cast(scale, tl.float32))
+        scale_at = number_at(to.scales, slot // HALF.side.page_size, slot % HALF.side.page_size, head)
+        if HALF.scale == "computed":
+            finite = tl.where(tl.abs(value) < float("inf"), tl.abs(value), 0.0)
+            scale = tl.maximum(tl.div_rn(tl.max(finite, 1, keep_dims=True), TARGET.largest), _SMALLEST_SCALE)
+            tl.store(scale_at, scale, good)
+            value = tl.div_rn(value, scale)
+        elif HALF.scale != "none":
+            value = tl.div_rn(value, tl.load(scale_at, good, 1.0) if HALF.scale == "given" else to.number)
         value = saturated(value, TARGET)
-    tl.store(cache + offsets(cache, steps, slot, head, channel, SIDE), value, wanted)
+    channel = tl.arange(0, HALF.side.padded)[None, :]
+    tl.store(addresses(to.cache, slot, head, channel, HALF.side), value, good & (channel < HALF.side.size))

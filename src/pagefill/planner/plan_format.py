@@ -1,99 +1,160 @@
 """The layout of a plan: the flat int32 tensor that the planner writes and the attention kernels read.
 
-    header | records | merges | row masks | bits | the planner's own working space
+    header | records | merges | faults | row masks | bits | the planner's own working space
 
 The query heads that share a KV head are packed into rows: row r of a request is token `r // group`, head
 `r % group` of the group. A *record* is one tile of `tile_rows` such rows over a range of key tiles, for any
 KV head. Kernels take *items* in order: item n is record `n // heads` for KV head `n % heads`, but see
-`Header.BY_HEAD`.
+`Header.by_head`.
 
 Key tiles lie at absolute positions, tile t holding keys `t * tile_keys` onwards. A row tile walks them in
 *steps*: step s is tile `s` below `sink_steps`, and tile `s + gap` from there on.
 
-Every row of `out` belongs to exactly one whole record or one merge. Each enum gives word offsets.
+Every row of `out` belongs to exactly one whole record or one merge.
 """
 
-from enum import IntEnum
+import ctypes
+
+from pagefill.jit.structs import I32, I64, Struct, array
+
+MAX_CHECKERS = 128
+"""The planner's programs that check the table's entries, while another writes the queue."""
+MAX_SHARES = MAX_CHECKERS // 4
+"""Of one request's entries, among the checkers. A lane reads each, as it does a word of theirs."""
 
 
-class Header(IntEnum):
-    RECORDS = 0  # how many records there are; they start at word HEADER_WORDS
-    MERGES = 1  # how many merges
-    MERGES_AT = 2  # the word at which each of these parts starts, a multiple of 4
-    ROW_MASKS_AT = 3
-    BITS_AT = 4
-    # The last records may form the decode queue; see stages/decode_queue.py. The first workers start there,
-    # and every worker turns to the other queue when its own is empty.
-    DECODE_RECORDS = 5
-    DECODE_WORKERS = 6
-    # Kernels do best to take the items of this many first records head by head; see stages/head_order.py.
-    BY_HEAD = 7
+class Counters(Struct):
+    """The Hopper kernel's. They are zero between launches, so calls that share a plan share a stream."""
+
+    tickets: array(I32, 2)  # type: ignore[valid-type]
+    items_done: I32
+    blocks_done: I32
 
 
-class Record(IntEnum):
-    Q_START = 0  # the request's first token in q
-    Q_LEN = 1
-    KV_LEN = 2  # 0 for padding rows and for a flagged request
-    FIRST_ROW = 3  # a multiple of tile_rows
-
-    FIRST_STEP = 4
-    STEPS = 5  # at least 1, even if no row sees a key
-    SINK_STEPS = 6
-    GAP = 7
-
-    # Every real row sees every key of the tiles UNMASKED_START <= t < UNMASKED_STOP, so they need no mask.
-    UNMASKED_START = 8
-    UNMASKED_STOP = 9
-    # No row sees a key outside [0, SINK_STOP) and [SEEN_START, SEEN_STOP), which lie within [0, KV_LEN).
-    # Without a rule, each key inside is seen by some query of the request, so it is sound and can be loaded.
-    SEEN_START = 10
-    SEEN_STOP = 11
-
-    SINK_STOP = 12
-    PART = 13  # WHOLE, FLAGGED, or which part of a split row tile this is; see Merge
-    MERGE = 14  # for a part, the index of its merge
-    REQUEST = 15  # 0 for padding rows and for a flagged request
-
-    # An int64: the request's first table entry, in elements from `entries.data_ptr()`; or, for a varlen
-    # table and on the gather path, its first slot.
-    BASE = 16
+class Header(Struct):
+    records: I32
+    merges: I32
+    merge_rows: I32
+    """No merge has more real rows."""
+    by_head: I32
+    """Kernels do best to take the items of this many first records head by head; see stages/head_order.py."""
+    decode_records: I32
+    """The last records may form the decode queue; see stages/decode_queue.py."""
+    decode_workers: I32
+    """The first workers start there. Every worker turns to the other queue when its own is empty."""
+    shares: I32
+    """Request b has a bad entry if any of this many words from `faults_at + b * shares` is not 0."""
+    faults_at: I32
+    """The word at which that part starts, as these are for the others. Each is a multiple of 4."""
+    merges_at: I32
+    row_masks_at: I32
+    bits_at: I32
+    unused: array(I32, 17)  # type: ignore[valid-type]
+    counters: Counters
+    checker_faults: array(I32, MAX_CHECKERS // 4)  # type: ignore[valid-type]
+    """A byte for each checker. If all are 0, so are all the faults."""
 
 
-class Merge(IntEnum):
+class Record(Struct):
+    first_step: I32
+    steps: I32
+    """At least 1, even if no row sees a key."""
+    part: I32
+    """WHOLE, or which part of a split row tile this is; see Merge."""
+    merge: I32
+
+    q_start: I32
+    """The request's first token in q."""
+    q_len: I32
+    first_row: I32
+    flagged: I32
+    """Whether the request's table is bad: its rows of out and lse are NaN. A fault counts as this too."""
+
+    # The rest is 0 for padding rows, and must be taken for 0 if the request is flagged.
+    kv_len: I32
+    request: I32
+    sink_steps: I32
+    gap: I32
+    unmasked_start: I32
+    """Every real row sees every key of the tiles unmasked_start <= t < unmasked_stop."""
+    unmasked_stop: I32
+    seen_start: I32
+    """No row sees a key outside [0, sink_stop) and [seen_start, seen_stop), which lie within [0, kv_len).
+    Without a rule, each key inside is seen by some query of the request, so it is sound and can be loaded."""
+    seen_stop: I32
+    sink_stop: I32
+    unused: I32
+    base: I64
+    """The request's first table entry, in elements from `entries.data_ptr()`; or, for a varlen table and on
+    the gather path, its first slot."""
+
+
+class Merge(Struct):
     """A split row tile. Part p keeps its result for KV head h in partial slot `p * heads + h`."""
 
-    Q_START = 0
-    Q_LEN = 1
-    FIRST_ROW = 2
-    FIRST_PART = 3
-    PARTS = 4  # at least 2, in key order; the first has FIRST_STEP 0
+    q_start: I32
+    q_len: I32
+    first_row: I32
+    first_part: I32
+    parts: I32
+    """At least 2, in key order; the first has first_step 0."""
+    # For the planner alone: the tile's number, its place in the queue, and the steps after its first part.
+    tile: I32
+    place: I32
+    tail: I32
 
 
-class RowMask(IntEnum):
+class RowMask(Struct):
     """What one token of q sees, window and sink tokens applied. Only batches with a rule have row masks.
 
-    It sees key j if START <= j < STOP, or SINK_START <= j < SINK_STOP, or WORD_START <= j // 32 < WORD_STOP
-    and bit j % 32 of word `BITS_AT + OFFSET + j // 32` is set. All of these lie within the request's keys.
+    It sees key j if start <= j < stop, or sink_start <= j < sink_stop, or word_start <= j // 32 < word_stop
+    and bit j % 32 of word `bits_at + offset + j // 32` is set. All of these lie within the request's keys.
     Padding tokens and those of a flagged request see nothing.
     """
 
-    POSITION = 0
-    START = 1
-    STOP = 2
-    SINK_START = 3
-    SINK_STOP = 4
-    WORD_START = 5
-    WORD_STOP = 6
-    OFFSET = 7
+    position: I32
+    start: I32
+    stop: I32
+    sink_start: I32
+    sink_stop: I32
+    word_start: I32
+    word_stop: I32
+    offset: I32
 
 
-HEADER_WORDS = 16
-RECORD_WORDS = 20
-MERGE_WORDS = 8
-ROW_MASK_WORDS = 8
+class Request(Struct):
+    """In the working space. After the batch's requests comes one more, which holds the padding tokens."""
+
+    q_start: I32
+    q_len: I32
+    kv_len: I32
+    flagged: I32
+    first_tile: I32
+    unused: I32
+    base: I64
+    mask: I64
+    """The offset of its block of the mask."""
+
+
+class Extent(Struct):
+    """In the working space, under a rule: bounds on what one token sees."""
+
+    request: I32
+    sink_stop: I32
+    """It sees nothing outside [0, sink_stop) and [start, stop)."""
+    start: I32
+    """FAR and 0 if that range is empty, so that minima and maxima pass over it."""
+    stop: I32
+    unmasked_start: I32
+    """It sees all of this range."""
+    unmasked_stop: I32
+
 
 WHOLE = -1
-FLAGGED = -2  # the request's table is bad: its rows of out and lse are NaN
+
+
+def words(struct: type[Struct]) -> int:
+    return ctypes.sizeof(struct) // 4
 
 
 def partial_slots(workers: int) -> int:

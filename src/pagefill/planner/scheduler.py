@@ -1,68 +1,31 @@
-"""A planner's parameters, and the size of its plans. This module does not need Triton."""
+"""The planner of the GPU backends. Triton is imported only when it first plans."""
 
-from typing import NamedTuple
+import functools
+import importlib
+from typing import Any
 
 import torch
 
 from pagefill.errors import refusal
-from pagefill.planner.plan_format import (
-    HEADER_WORDS,
-    MERGE_WORDS,
-    RECORD_WORDS,
-    ROW_MASK_WORDS,
-    partial_slots,
-)
-from pagefill.spec.masking import Masking
+from pagefill.planner.layout import Geometry, lay_out
 from pagefill.spec.problem import Packing
 from pagefill.spec.table import Table
 
 
-class Layout(NamedTuple):
-    """The bounds of a plan, from shapes alone."""
-
-    tiles: int
-    """Row tiles are numbered below this. Some numbers go unused."""
-    parts: int
-    """The most parts that the split row tiles may have in all."""
-    merges_at: int
-    row_masks_at: int
-    bits_at: int
-    size: int
-
-
-class Scheduler(NamedTuple):
-    heads: int
-    group: int
-    tile_rows: int
-    tile_keys: int
-    workers: int
-    """The persistent blocks that take items from the queue."""
-    pages: int
-    page_size: int
-    masking: Masking
-    split: bool
-    """Whether a row tile's keys may be shared among workers."""
-    has_decode_queue: bool = False
-    """Whether the kernel can work on a decode queue."""
-
-    def layout(self, table: Table, tokens: int) -> Layout:
-        tiles = tokens * self.group // self.tile_rows + table.requests + 1
-        parts = partial_slots(self.workers) // self.heads if self.split else 0
-        merges_at = HEADER_WORDS + (tiles + parts) * RECORD_WORDS
-        row_masks_at = merges_at + parts // 2 * MERGE_WORDS
-        bits_at = size = row_masks_at if table.rule == "none" else row_masks_at + tokens * ROW_MASK_WORDS
-        if table.rule_data is not None and table.rule != "key_ranges":
-            size = bits_at + table.rule_data.shape[0] // 32 + 2 * tokens  # a row's ends may each add a word
-        return Layout(tiles, parts, merges_at, row_masks_at, bits_at, size)
-
+class Scheduler(Geometry):
     def size(self, table: Table, tokens: int) -> int:
-        return self.layout(table, tokens).size
+        return lay_out(self, table, tokens).size
 
     def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
-        from pagefill.planner.pipeline import make_plan
-
-        layout = self.layout(table, tokens)
-        if max(layout.size, (tokens + self.tile_rows) * self.group) >= 2**31:
+        layout = lay_out(self, table, tokens)
+        if max(layout.size, (tokens + 2 * self.tile_rows) * self.group) >= 2**31:
             found = f"{tokens} tokens in groups of {self.group} heads, with a plan of {layout.size} words"
             raise refusal("batch", found, "fewer than 2^31 packed rows and plan words")
-        return make_plan(self, layout, table, tokens, packing)
+        plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
+        _pipeline().fill_plan(plan, self, layout, table, tokens, packing)
+        return plan
+
+
+@functools.cache
+def _pipeline() -> Any:
+    return importlib.import_module("pagefill.planner.pipeline")

@@ -9,6 +9,7 @@ from pagefill.errors import PagefillError, refusal, shown
 from pagefill.planner.row_mask import RowMask, indices
 from pagefill.spec.cache import Cache
 from pagefill.spec.masking import FAR, Masking
+from pagefill.spec.spans import Spans, key_spans, table_height
 from pagefill.spec.table import ENTRIES_NAME, STARTS_NAME, Table
 
 
@@ -53,7 +54,9 @@ def check_table(table: Table, tokens: int | None, cache: Cache, masking: Masking
     """
     bounds = _query_bounds(table, None if masking is None else tokens)
     requests, mask_size = [], 0
-    for number, (start, kv_len) in enumerate(_key_spans(table, cache)):
+    spans = key_spans(table, cache)
+    _check_spans(table, cache, spans)
+    for number, (start, kv_len) in enumerate(zip(spans.first.tolist(), spans.length.tolist(), strict=True)):
         q_len = bounds[number + 1] - bounds[number]
         requests.append(Request(number, bounds[number], q_len, kv_len, start, mask_size))
         mask_size += q_len * _mask_width(table, q_len, kv_len)
@@ -85,63 +88,35 @@ def _query_bounds(table: Table, tokens: int | None) -> list[int]:
     return bounds
 
 
-def _key_spans(table: Table, cache: Cache) -> list[tuple[int, int]]:
-    """Each request's `start` and `kv_len`."""
-    if table.form in ("page_list", "varlen"):
-        starts, rooms = _listed_spans(table, cache)
-    else:
-        starts, rooms = _table_rows(table, cache)
-
-    if table.kv_lens is not None:
-        lengths = table.kv_lens.tolist()
-        for number, (length, room) in enumerate(zip(lengths, rooms, strict=True)):
-            if not 0 <= length <= room:
-                accepted = f"0 to {room}, the keys that {ENTRIES_NAME[table.form]} has room for"
-                raise _bad(f"kv_lens[{number}]", length, number, accepted)
-    elif table.last_page_lens is not None:
-        lengths = []
-        for number, (last, room) in enumerate(zip(table.last_page_lens.tolist(), rooms, strict=True)):
-            if room and not 1 <= last <= cache.page_size:
-                raise _bad(f"last_page_lens[{number}]", last, number, f"1 to {cache.page_size}")
-            lengths.append(room - cache.page_size + last if room else 0)
-    else:
-        lengths = rooms
-
-    for number, length in enumerate(lengths):
-        if length >= FAR:
-            name = STARTS_NAME[table.form] if table.kv_lens is None else "kv_lens"
-            raise PagefillError(f"{name} gives request {number} {length} keys; expected fewer than {FAR}")
-    return list(zip(starts, lengths, strict=True))
+def _check_spans(table: Table, cache: Cache, spans: Spans) -> None:
+    if not spans.placed.all():
+        raise _misplaced(table, int((~spans.placed).nonzero()[0]), table_height(table, cache.slots))
+    if spans.measured.all():
+        return
+    number = int((~spans.measured).nonzero()[0])
+    length, room = int(spans.length[number]), int(spans.room[number])
+    if table.kv_lens is not None and not 0 <= length <= room:
+        accepted = f"0 to {room}, the keys that {ENTRIES_NAME[table.form]} has room for"
+        raise _bad(f"kv_lens[{number}]", length, number, accepted)
+    if (
+        table.last_page_lens is not None
+        and not 1 <= (last := int(table.last_page_lens[number])) <= cache.page_size
+    ):
+        raise _bad(f"last_page_lens[{number}]", last, number, f"1 to {cache.page_size}")
+    name = STARTS_NAME[table.form] if table.kv_lens is None else "kv_lens"
+    raise PagefillError(f"{name} gives request {number} {length} keys; expected fewer than {FAR}")
 
 
-def _listed_spans(table: Table, cache: Cache) -> tuple[list[int], list[int]]:
-    """Where each request starts in a page list, or in the cache itself, and how many keys it has room for."""
+def _misplaced(table: Table, number: int, height: int) -> PagefillError:
     assert table.starts is not None
-    name, bounds = STARTS_NAME[table.form], table.starts.tolist()
-    if table.entries is None:
-        limit, whole, unit = cache.slots, "rows of k_cache", 1
-    else:
-        limit, whole, unit = len(table.entries), "entries of page_indices", cache.page_size
-    for number, (start, stop) in enumerate(pairwise(bounds)):
-        if not 0 <= start <= limit:
-            raise _bad(f"{name}[{number}]", start, number, f"0 to {limit}, the {whole}")
-        if not start <= stop <= limit:
-            accepted = f"from the entry before it, {start}, to {limit}, the {whole}"
-            raise _bad(f"{name}[{number + 1}]", stop, number, accepted)
-    return bounds[:-1], [(stop - start) * unit for start, stop in pairwise(bounds)]
-
-
-def _table_rows(table: Table, cache: Cache) -> tuple[list[int], list[int]]:
-    """Each request's row of a block or token table, and how many keys it has room for."""
-    assert table.entries is not None
-    height, width = table.entries.shape
-    if table.starts is None:
-        return list(range(height)), [width * cache.page_size] * height
-    rows = table.starts.tolist()
-    for number, row in enumerate(rows):
-        if not 0 <= row < height:
-            raise _bad(f"req_indices[{number}]", row, number, f"one of the {height} rows of req_to_token")
-    return rows, [width] * len(rows)
+    name, start = STARTS_NAME[table.form], int(table.starts[number])
+    if table.form == "token_table":
+        return _bad(f"{name}[{number}]", start, number, f"one of the {height} rows of req_to_token")
+    limit = f"{height}, the {'rows of k_cache' if table.entries is None else 'entries of page_indices'}"
+    if not 0 <= start <= height:
+        return _bad(f"{name}[{number}]", start, number, f"0 to {limit}")
+    stop = int(table.starts[number + 1])
+    return _bad(f"{name}[{number + 1}]", stop, number, f"from the entry before it, {start}, to {limit}")
 
 
 def _mask_width(table: Table, q_len: int, kv_len: int) -> int:

@@ -4,17 +4,19 @@ import functools
 import importlib
 import itertools
 from types import ModuleType
-from typing import Literal, NamedTuple
 
 import torch
 
+from pagefill import env
 from pagefill.errors import PagefillError, refusal
-from pagefill.jit.streams import Place
+from pagefill.jit import recording
+from pagefill.jit.streams import current_stream, is_capturing
 from pagefill.kv import on_cpu
-from pagefill.runtime.batch_state import device_table, kept, moved
-from pagefill.spec.batch import Batch
+from pagefill.runtime.batch_state import moved
+from pagefill.spec.batch_state import BatchState, Indices, IndicesKey, Route
 from pagefill.spec.cache import Cache
 from pagefill.spec.limits import MAX_SLOTS
+from pagefill.spec.spans import key_spans
 from pagefill.spec.table import Table
 
 # Reusing a page list costs scratch for all of its entries, so it may exceed max_kv_tokens by only so much.
@@ -22,22 +24,9 @@ SPARE_FACTOR = 2
 SPARE_ENTRIES = 1024
 
 
-class Route(NamedTuple):
-    name: Literal["reuse", "helper"]
-    capacity: int
-    """The keys that there is room for."""
-    mark_bad: bool = False
-    """Whether a request that cannot be gathered gets one row of NaN, for kernels that have no planner."""
-
-
-class Indices(NamedTuple):
-    slots: torch.Tensor
-    starts: torch.Tensor
-
-
 def kernels_for(device: torch.device) -> ModuleType:
-    """`kernels.on_cpu` or `kernels.on_gpu`."""
-    if device.type not in ("cpu", "cuda"):
+    """`kv.on_cpu` or `kv.on_gpu`."""
+    if device.type not in ("cpu", "cuda") and not recording.current():
         raise refusal("the tensors' device", device, "the CPU or a GPU")
     return on_cpu if device.type == "cpu" else _on_gpu()
 
@@ -73,8 +62,8 @@ def route_for(
     if capacity is None:
         if device.type != "cpu":
             raise no_bound("a gather on a GPU")
-        capacity = int(on_cpu.key_spans(table, cache)[1].sum())
-    elif may_reuse and _is_reusable(table, cache, capacity):
+        capacity = int(key_spans(table, cache).sound_lengths().sum())
+    elif may_reuse and device.type != "meta" and _is_reusable(table, cache, capacity):
         assert table.entries is not None
         return checked_route(Route("reuse", table.entries.shape[0]), table)
     return checked_route(Route("helper", capacity, mark_bad), table)
@@ -82,9 +71,8 @@ def route_for(
 
 def checked_route(route: Route, table: Table) -> Route:
     if route.capacity + table.requests >= MAX_SLOTS:
-        raise refusal(
-            "max_kv_tokens", f"{route.capacity}, given or implied", "fewer than 2^31 keys to gather"
-        )
+        accepted = f"at most {MAX_SLOTS - 1 - table.requests}, since a gather adds a row for each request"
+        raise refusal("max_kv_tokens", f"{route.capacity}, given or implied", accepted)
     return route
 
 
@@ -100,16 +88,14 @@ def _is_reusable(table: Table, cache: Cache, bound: int) -> bool:
     return table.kv_lens.is_cpu and table.starts.is_cpu and table.kv_lens.equal(table.starts.diff())
 
 
-def indices_key(cache: Cache, route: Route, place: Place) -> tuple[object, ...]:
-    return "indices", cache.pages, cache.page_size, route, place
-
-
-def kept_indices(batch: Batch, cache: Cache, route: Route, device: torch.device, place: Place) -> Indices:
-    table = device_table(batch, device, place)
+def kept_indices(state: BatchState, cache: Cache, route: Route) -> Indices:
+    table, key = state.table, IndicesKey(cache.pages, cache.page_size, route)
     if route.name == "reuse":
         assert table.entries is not None and table.starts is not None
         return Indices(table.entries, table.starts)
-    return kept(batch, indices_key(cache, route, place), lambda: fresh_indices(table, cache, route))
+    if key not in state.indices:
+        state.indices[key] = fresh_indices(table, cache, route)
+    return state.indices[key]
 
 
 def fresh_indices(table: Table, cache: Cache, route: Route) -> Indices:
@@ -119,12 +105,21 @@ def fresh_indices(table: Table, cache: Cache, route: Route) -> Indices:
 
 
 def check_kept(
-    batch: Batch, cache: Cache, route: Route, indices: Indices, device: torch.device, place: Place
+    table: Table,
+    snapshots: dict[IndicesKey, list[torch.Tensor]],
+    cache: Cache,
+    route: Route,
+    indices: Indices,
 ) -> None:
-    """Raise unless the indices, as they were when first checked, match fresh ones. This waits for the GPU."""
+    """If a switch asks, wait for the GPU, and raise unless the indices as first seen match fresh ones."""
+    device = indices.slots.device
+    if not (env.checks_gather() or env.checks_tables()) or device.type == "meta":
+        return
+    if is_capturing(stream := current_stream(device)):
+        return
     # Reused indices are the caller's tensors, and change with them. Only a copy can show that they did.
-    old = kept(batch, ("snapshot", *indices_key(cache, route, place)), lambda: _by_request(indices, cache))
-    new = _by_request(fresh_indices(moved(batch._table, device, place), cache, route), cache)
+    old = snapshots.setdefault(IndicesKey(cache.pages, cache.page_size, route), _by_request(indices, cache))
+    new = _by_request(fresh_indices(moved(table, device, stream), cache, route), cache)
     for request, (was, now) in enumerate(zip(old, new, strict=True)):
         if was.equal(now):
             continue

@@ -1,11 +1,21 @@
-"""The gather path: a call restated over a contiguous copy of its keys."""
+"""The gather path: a call restated over a contiguous copy of its keys. And the public `gather`'s copy."""
+
+import contextlib
+import math
+from collections.abc import Iterator
 
 import torch
 
-from pagefill.runtime.gather_indices import Indices, Route, kernels_for
+from pagefill import env
+from pagefill.jit.streams import current_stream, is_capturing, made_current
+from pagefill.planner.validation import check_table
+from pagefill.runtime.batch_state import require_unchanged, state_of
+from pagefill.runtime.gather_indices import check_kept, kept_indices, kernels_for, route_for
+from pagefill.runtime.gather_room import borrowed
+from pagefill.spec.batch import Batch
+from pagefill.spec.batch_state import Indices
 from pagefill.spec.cache import FP8, VECTOR_BYTES, Cache, Strides
-from pagefill.spec.problem import Problem
-from pagefill.spec.scales import Scale, ScaleKind
+from pagefill.spec.problem import Operands, Problem
 from pagefill.spec.table import Table
 
 
@@ -23,9 +33,20 @@ def scratch_rows(capacity: int) -> int:
     return min(max(-(-capacity // grain) * grain, 1), 2**31 - 1)
 
 
-def scratch_bytes(problem: Problem, capacity: int) -> int:
-    cache = problem.cache
-    return capacity * cache.heads * (cache.head_size + cache.value_size) * gathered_dtype(problem).itemsize
+def scratch_shapes(
+    problem: Problem, capacity: int, requests: int, v_transposed: bool
+) -> list[tuple[int, ...]]:
+    """Of the copies of K and, unless it is a view of K, of V."""
+    cache, rows = problem.cache, scratch_rows(capacity)
+    k, v = (rows, cache.heads, cache.head_size), (rows, cache.heads, cache.value_size)
+    if v_transposed:  # each request begins a new group of keys
+        return [k, (-(-rows // VECTOR_BYTES) + requests, *v[1:], VECTOR_BYTES)]
+    return [k] if problem.latent else [k, v]
+
+
+def scratch_sizes(problem: Problem, shapes: list[tuple[int, ...]]) -> list[int]:
+    """In bytes, each a whole number of cache lines."""
+    return [-(-math.prod(shape) * gathered_dtype(problem).itemsize // 128) * 128 for shape in shapes]
 
 
 def gathered_problem(problem: Problem, q_alignment: int, rows: int, v_transposed: bool) -> Problem:
@@ -51,35 +72,65 @@ def gathered_table(table: Table, indices: Indices) -> Table:
 class Gatherer:
     """Copies the keys of a batch's like layers.
 
-    Each copy has memory of its own. Kept on the batch, it would stay taken between layers, and for as long as
-    a server keeps the batch of a captured graph; and two threads could overwrite each other's.
+    It borrows memory for each. Kept on the batch, that would stay taken between layers, and for as long as a
+    server keeps the batch of a captured graph; and two threads could overwrite each other's.
     """
 
-    def __init__(self, problem: Problem, v_transposed: bool, route: Route, indices: Indices) -> None:
-        self.route, self.indices = route, indices
-        self._problem, self._v_by_row = problem, not (problem.latent or v_transposed)
-        self._rows, self._dtype = scratch_rows(indices.slots.shape[0]), gathered_dtype(problem)
-        kernels = kernels_for(problem.device)
-        self._copy = kernels.row_copier(problem.cache, self._v_by_row, *indices, self._dtype)
-        self._groups = kernels.groups_for(self._rows, indices.starts.shape[0] - 1) if v_transposed else 0
-        self._transpose_v = kernels.v_transposer(problem, *indices, self._groups) if v_transposed else None
+    def __init__(self, problem: Problem, v_transposed: bool, indices: Indices) -> None:
+        self._problem, self._indices, self._v_transposed = problem, indices, v_transposed
+        self._shapes = scratch_shapes(problem, len(indices.slots), len(indices.starts) - 1, v_transposed)
+        self._sizes = scratch_sizes(problem, self._shapes)
 
-    def __call__(
-        self, k: torch.Tensor, v: torch.Tensor, k_scale: Scale, v_scale: Scale
-    ) -> tuple[torch.Tensor, torch.Tensor, Scale, Scale]:
-        """One layer's K and V, and any scales that go by page or token, by gathered row."""
-        problem, rows, own_v = self._problem, self._rows, v if self._v_by_row else None
-        cache = problem.cache
-        k_out, v_out = empty_rows(cache, k, own_v, rows, self._dtype)
-        self._copy(k, own_v, k_out, v_out)
-        if self._transpose_v is not None:
-            v_out = v.new_empty(self._groups, cache.heads, cache.value_size, VECTOR_BYTES)
-            self._transpose_v(v, v_out)
-        if type(k_scale) is not float:
-            k_scale = _gathered_scale(k_scale, problem.k_scale, cache, self.indices, rows)
-        if type(v_scale) is not float:
-            v_scale = _gathered_scale(v_scale, problem.v_scale, cache, self.indices, rows)
-        return k_out, k_out[..., : cache.value_size] if v_out is None else v_out, k_scale, v_scale
+    @contextlib.contextmanager
+    def __call__(self, operands: Operands) -> Iterator[Operands]:
+        """With K and V, and their scales, by gathered row."""
+        problem, indices, sizes = self._problem, self._indices, self._sizes
+        cache, kernels, dtype = problem.cache, kernels_for(problem.device), gathered_dtype(problem)
+        scales = {
+            name: self._scale(name, operands) for name in ("k_scale", "v_scale") & operands.tensors.keys()
+        }
+        with borrowed(problem.device, sum(sizes)) as memory:
+            k, *own_v = (
+                memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+                for start, shape in zip((0, sizes[0]), self._shapes, strict=False)
+            )
+            v = own_v[0] if own_v else k[..., : cache.value_size]
+            by_row = (operands.v, v) if own_v and not self._v_transposed else (None, None)
+            kernels.gather_rows(cache, operands.k, by_row[0], *indices, k, by_row[1])
+            if self._v_transposed:
+                kernels.transpose_v(problem, operands.v, *indices, v)
+            yield operands._replace(k=k, v=v, tensors=operands.tensors | scales)
+
+    def _scale(self, name: str, operands: Operands) -> torch.Tensor:
+        scale, cache, rows = operands.tensors[name], self._problem.cache, self._shapes[0][0]
+        if getattr(self._problem.features, name) == "head":
+            return scale.as_strided((rows, 1, cache.heads), (0, 0, scale.stride(2)))
+        strides = Strides(*scale.stride())  # the scales are a cache with a head size of 1
+        pool = Cache("paged", scale.dtype, cache.pages, cache.page_size, cache.heads, 1, 1, strides, strides)
+        return copy_rows(pool, scale[..., None], None, self._indices, scale.dtype, rows)[0].view(rows, 1, -1)
+
+
+def gather_batch(
+    k: torch.Tensor, v: torch.Tensor | None, cache: Cache, batch: Batch
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+    """`gather` on real tensors."""
+    table, device, pool = batch._table, k.device, (cache.pages, cache.page_size)
+    kernels_for(device)  # refuses a device that has none
+    with made_current(device):
+        stream = current_stream(device)
+        if env.checks_tables() and not is_capturing(stream) and not k.is_meta:
+            check_table(table, None, cache, None)
+            require_unchanged(batch, device, stream)
+        state = state_of(batch, device, stream)
+        if pool not in state.gathers:
+            if k.is_cpu:
+                check_table(table, None, cache, None)
+            route = route_for(table, cache, device, mark_bad=True)
+            state.gathers[pool] = route, kept_indices(state, cache, route).starts.int().contiguous()
+        route, starts = state.gathers[pool]
+        indices = kept_indices(state, cache, route)
+        check_kept(table, state.indices_snapshots, cache, route, indices)
+        return *copy_rows(cache, k, v, indices, cache.dtype), starts
 
 
 def copy_rows(
@@ -98,13 +149,3 @@ def empty_rows(
         k.new_empty(rows, cache.heads, cache.head_size, dtype=dtype),
         None if v is None else v.new_empty(rows, cache.heads, cache.value_size, dtype=dtype),
     )
-
-
-def _gathered_scale(scale: Scale, kind: ScaleKind, cache: Cache, indices: Indices, rows: int) -> Scale:
-    if not isinstance(scale, torch.Tensor):
-        return scale
-    if kind == "head":
-        return scale.as_strided((rows, 1, cache.heads), (0, 0, scale.stride(2)))
-    strides = Strides(*scale.stride())  # the scales are a cache with a head size of 1
-    pool = Cache("paged", scale.dtype, cache.pages, cache.page_size, cache.heads, 1, 1, strides, strides)
-    return copy_rows(pool, scale[..., None], None, indices, scale.dtype, rows)[0].view(rows, 1, cache.heads)

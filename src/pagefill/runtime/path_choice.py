@@ -5,9 +5,17 @@ from typing import NamedTuple
 
 from pagefill import backends
 from pagefill.backends.base import Kernel
-from pagefill.errors import PagefillError
-from pagefill.runtime.gather_indices import Route, key_bound, route_for
-from pagefill.runtime.gather_path import gathered_problem, is_widened, scratch_bytes, scratch_rows
+from pagefill.jit import recording
+from pagefill.runtime.gather_indices import key_bound, route_for
+from pagefill.runtime.gather_path import (
+    gathered_problem,
+    is_widened,
+    scratch_rows,
+    scratch_shapes,
+    scratch_sizes,
+)
+from pagefill.runtime.gather_room import MAX_GATHER_BYTES
+from pagefill.spec.batch_state import Route
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Table
 
@@ -20,7 +28,6 @@ MIN_FAST_RUN = 8
 """Adjacent tokens that the direct path needs to load at full speed."""
 MAX_KEYS_PER_TOKEN = 128
 """Capacity for each new token. With more, most keys may belong to requests that have few queries."""
-MAX_SCRATCH_BYTES = 2**30
 
 
 class Setting:
@@ -28,7 +35,7 @@ class Setting:
 
     def __init__(self, problem: Problem, backend: str, path: str, q_alignment: int) -> None:
         self.problem, self.path, self._q_alignment = problem, path, q_alignment
-        self.backend, self.why_backend = backends.choose(backend, problem.device)
+        self.backend, self.why_backend = backends.choose(backend, problem)
         self.v_transposed = backends.load(self.backend).transposes_v(problem)
         """Whether the gather path transposes V."""
         self._gathered: dict[int, Kernel] = {}
@@ -60,17 +67,15 @@ class Choice(NamedTuple):
 
 
 def choose(setting: Setting, table: Table, tokens: int) -> Choice:
-    """A forced path runs or is refused. `auto` takes its second choice if the backend refuses its first."""
-    if setting.path != "auto":
-        return _on_path(setting, table, setting.path == "gather", f"path={setting.path!r} was asked for")
-    gathers, why = prefers_gather(setting.problem, table, tokens, setting.v_transposed)
-    try:
-        return _on_path(setting, table, gathers, why)
-    except PagefillError as first:
-        try:
-            return _on_path(setting, table, not gathers, f"the other path is refused ({first})")
-        except PagefillError:
-            raise first from None
+    problem = setting.problem
+    gathers, why = setting.path == "gather", f"path={setting.path!r} was asked for"
+    if setting.path == "auto":
+        gathers, why = prefers_gather(problem, table, tokens, setting.v_transposed)
+    if not gathers:
+        return Choice(why, setting.direct, None)
+    # A caller's own starts may fall, which would give two requests the same group of a transposed V.
+    route = route_for(table, problem.cache, problem.device, may_reuse=not setting.v_transposed)
+    return Choice(why, setting.gathered(route.capacity), route)
 
 
 def prefers_gather(problem: Problem, table: Table, tokens: int, v_transposed: bool) -> tuple[bool, str]:
@@ -85,24 +90,19 @@ def prefers_gather(problem: Problem, table: Table, tokens: int, v_transposed: bo
         min_rows, cost = MIN_ROWS_TO_TRANSPOSE, "V needs transposing for FP8 products"
     else:
         return False, "the cache loads at full speed as it lies"
-    if problem.invariant:
+    if problem.features.invariant:
         return False, "with invariant=True the path does not follow the batch"
     if problem.masking.windowed or problem.rule == "key_ranges":
         return False, "a gather would copy keys that no query sees"
+    if problem.device.type == "meta":
+        return recording.required().gathers and key_bound(
+            table, problem.cache
+        ) is not None, "any batch may come"
     if tokens * problem.group < min_rows * table.requests:
         return False, "too few query rows read each key to repay a copy"
     if (capacity := key_bound(table, problem.cache)) is None:
         return False, "a gather needs max_kv_tokens"
-    if capacity > MAX_KEYS_PER_TOKEN * tokens or scratch_bytes(problem, capacity) > MAX_SCRATCH_BYTES:
+    size = sum(scratch_sizes(problem, scratch_shapes(problem, capacity, table.requests, v_transposed)))
+    if capacity > MAX_KEYS_PER_TOKEN * tokens or size > MAX_GATHER_BYTES:
         return False, f"a copy of up to {capacity} keys is too large"
     return True, f"many query rows read each key, and {cost}"
-
-
-def _on_path(setting: Setting, table: Table, gathers: bool, why: str) -> Choice:
-    if not gathers:
-        return Choice(why, setting.direct, None)
-    # A caller's own starts may fall, which would give two requests the same group of a transposed V.
-    route = route_for(
-        table, setting.problem.cache, setting.problem.device, may_reuse=not setting.v_transposed
-    )
-    return Choice(why, setting.gathered(route.capacity), route)

@@ -4,86 +4,74 @@
 trace, and one that does a layer's work. No argument is named `out`, which the compiler treats specially.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagefill import env
-from pagefill.jit.streams import current_place, is_capturing, made_current
-from pagefill.jit.torch_library import once_a_trace, operator, source_digest
+from pagefill.jit.streams import current_stream, is_capturing, made_current
+from pagefill.jit.torch_library import once_a_trace, operator
 from pagefill.planner.validation import check_table
 from pagefill.runtime import batch_state, dispatch
-from pagefill.runtime.gather_indices import Indices, Route, checked_route, fresh_indices, key_bound, no_bound
+from pagefill.runtime.gather_indices import checked_route, fresh_indices, key_bound, no_bound
 from pagefill.runtime.gather_path import copy_rows, empty_rows
 from pagefill.runtime.memo import checked
 from pagefill.runtime.merge import join
+from pagefill.runtime.operator_options import Flat, flatten, on_device, unflatten
 from pagefill.runtime.traced_plans import Plans, empty_plans, make_plans, planned_batch, traced_setting
 from pagefill.runtime.write import store
+from pagefill.spec.batch_state import Indices, Route
 from pagefill.spec.cache import Cache
-from pagefill.spec.checks import Keywords, check_batch, describe_call, describe_pool, on_device, split_scale
+from pagefill.spec.call import check_batch, describe_call, describe_pool
+from pagefill.spec.options import KINDS, Options
 from pagefill.spec.problem import Problem
 from pagefill.spec.scales import Scale
-from pagefill.spec.table import Table
+from pagefill.spec.table import Table, as_integers
+from pagefill.spec.write import describe_write
 
-_RELEASE = source_digest()
-
-
-class Options(NamedTuple):
-    """`attention`'s keywords in types that operators take. A scale is a tensor, a number or neither."""
-
-    causal: bool
-    scale: float | None
-    left: int
-    right: int
-    sink_tokens: int
-    softcap: float | None
-    sink_logits: Tensor | None
-    alibi_slopes: Tensor | None
-    q_scale: Tensor | None
-    q_number: float | None
-    k_scale: Tensor | None
-    k_number: float | None
-    v_scale: Tensor | None
-    v_number: float | None
-    invariant: bool
-    backend: str
-    path: str
-    release: str
-    """Unread. torch caches compiled graphs by their arguments, and a plan's size may change with pagefill."""
-
-    def keywords(self, out: Tensor | None = None, return_lse: bool = False) -> Keywords:
-        return Keywords(
-            self.causal, self.scale, (int(self.left), int(self.right)), int(self.sink_tokens), self.softcap,
-            self.sink_logits, self.alibi_slopes, _either(self.q_scale, self.q_number),
-            _either(self.k_scale, self.k_number), _either(self.v_scale, self.v_number),
-            out, return_lse, self.invariant, self.backend, self.path,
-        )  # fmt: skip
+_SCALE = KINDS["k_scale"]
 
 
 def traced_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, given: Keywords
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Table,
+    given: Options,
+    out: Tensor | None,
+    return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The part of `attention` that the compiler reads as Python."""
-    scales = {name: on_device(getattr(given, name), q) for name in ("q_scale", "k_scale", "v_scale")}
-    given = given._replace(**scales)  # type: ignore[arg-type]
-    problem, numbers = describe_call(q, k_cache, v_cache, table, given)
+    given = Options(*[on_device(getattr(given, name), kind, q) for name, kind in KINDS.items()])
+    problem, options = describe_call(q, k_cache, v_cache, table, given, out)
     check_batch(table, q.shape[0], problem)
-    out = given.out
     if out is None:
         out = q.new_empty(q.shape[0], q.shape[1], problem.cache.value_size, dtype=problem.out_dtype)
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if given.return_lse else None
-    left, right = (-1, -1) if given.window is None else given.window
-    options = Options(
-        given.causal, numbers.scale, left, right, given.sink_tokens, numbers.softcap,
-        given.sink_logits, given.alibi_slopes,
-        *split_scale(given.q_scale), *split_scale(given.k_scale), *split_scale(given.v_scale),
-        given.invariant, given.backend, given.path, _RELEASE,
-    )  # fmt: skip
-    torch.ops.pagefill.attention(
-        q=q, k_cache=k_cache, v_cache=v_cache, output=out, lse=lse, **table._asdict(), **options._asdict()
-    )
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    torch.ops.pagefill.attention(q, k_cache, v_cache, *table, *flatten(options), out, lse)
     return out, lse
+
+
+def traced_write(
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor | Sequence[int],
+    k_scale: Scale | None,
+    v_scale: Scale | None,
+    compute: bool,
+) -> None:
+    """The same for `write_kv`."""
+    slots = as_integers("slots", slots, ["tokens"])
+    k_scale, v_scale = on_device(k_scale, _SCALE, k_cache), on_device(v_scale, _SCALE, k_cache)
+    _, k_side, v_side = describe_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute)
+    scales = k_side.scale, None if v_side is None else v_side.scale
+    given, computed = ((None, None), scales) if compute else (scales, (None, None))
+    flat = *_SCALE.to_operator(given[0]), *_SCALE.to_operator(given[1])
+    torch.ops.pagefill.write_kv(k, v, k_cache, v_cache, slots, *flat, *computed)
 
 
 @operator("output", "lse", composite=True)
@@ -92,7 +80,7 @@ def attention(
     k_cache: Tensor,
     v_cache: Tensor,
     table: Table,
-    options: Options,
+    options: Flat,
     output: Tensor,
     lse: Tensor | None,
 ) -> None:
@@ -107,7 +95,7 @@ def attention(
 
 @operator()
 def plan(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, options: Options, out_dtype: torch.dtype
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, options: Flat, out_dtype: torch.dtype
 ) -> Plans:
     """Of `q` and the caches, only shapes and types are used."""
     problem = _problem(q, k_cache, v_cache, table, options, out_dtype)
@@ -115,7 +103,7 @@ def plan(
 
 
 @plan.fake
-def _(q: Tensor, table: Table, options: Options, **rest: Any) -> Plans:
+def _(q: Tensor, table: Table, options: Flat, **rest: Any) -> Plans:
     problem = _problem(q=q, table=table, options=options, **rest)
     return empty_plans(traced_setting(problem, options.backend, options.path), table, q.shape[0])
 
@@ -126,15 +114,15 @@ def attend(
     k_cache: Tensor,
     v_cache: Tensor,
     table: Table,
-    options: Options,
+    options: Flat,
     plans: list[Tensor],
     output: Tensor,
     lse: Tensor | None,
 ) -> None:
-    keywords = options.keywords(output, lse is not None)
-    problem = checked(q, k_cache, v_cache, table, keywords).setting.problem
+    given = unflatten(options)
+    problem = checked(q, k_cache, v_cache, table, given, output).setting.problem
     batch = planned_batch(traced_setting(problem, options.backend, options.path), table, q.shape[0], plans)
-    dispatch.attend(q, k_cache, v_cache, batch, keywords, lse)
+    dispatch.attend(q, k_cache, v_cache, batch, given, output, lse is not None, lse)
 
 
 @operator(composite=True)
@@ -150,7 +138,7 @@ def gather_indices(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tup
     """Of the caches, only shapes are used."""
     cache, device = describe_pool(k_cache, v_cache, table), k_cache.device
     with made_current(device):
-        if device.type == "cpu" or (env.checks_tables() and not is_capturing(current_place(device))):
+        if device.type == "cpu" or (env.checks_tables() and not is_capturing(current_stream(device))):
             check_table(table, None, cache, None)
         slots, starts = fresh_indices(
             table, cache, checked_route(Route("helper", _bound(table, cache), True), table)
@@ -199,7 +187,8 @@ def write_kv(
     v_computed: Tensor | None,
 ) -> None:
     if k_computed is None:
-        store(k, v, k_cache, v_cache, slots, _either(k_scale, k_number), _either(v_scale, v_number), False)
+        scales = _SCALE.from_operator(k_scale, k_number), _SCALE.from_operator(v_scale, v_number)
+        store(k, v, k_cache, v_cache, slots, *scales, False)
     else:
         store(k, v, k_cache, v_cache, slots, k_computed, v_computed, True)
 
@@ -212,7 +201,7 @@ def merge(outs: list[Tensor], lses: Tensor, output: Tensor, lse: Tensor) -> None
 @operator()
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     with made_current(device):
-        batch_state.refuse_capture("A table or scale", current_place(device))
+        batch_state.refuse_capture("A table or scale", current_stream(device))
         return batch_state.upload(tensor, device)
 
 
@@ -227,9 +216,11 @@ merge.fake(lambda **arguments: None)
 
 
 def _problem(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, options: Options, out_dtype: torch.dtype
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Table, options: Flat, out_dtype: torch.dtype
 ) -> Problem:
-    return describe_call(q, k_cache, v_cache, table, options.keywords())[0]._replace(out_dtype=out_dtype)
+    return describe_call(q, k_cache, v_cache, table, unflatten(options), None)[0]._replace(
+        out_dtype=out_dtype
+    )
 
 
 def _on(device: torch.device, table: Table) -> Table:
@@ -249,7 +240,3 @@ def _bound(table: Table, cache: Cache) -> int:
     if (bound := key_bound(table, cache)) is None:
         raise no_bound("a compiled gather")
     return bound
-
-
-def _either(tensor: Tensor | None, number: float | None) -> Scale | None:
-    return number if tensor is None else tensor

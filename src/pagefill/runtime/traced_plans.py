@@ -4,20 +4,20 @@ The path is still chosen at run time, since choosing it from symbolic lengths wo
 they change. So there is a result for each path that may be taken, and only the chosen one's is filled.
 """
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from pagefill.errors import PagefillError
-from pagefill.jit.streams import current_place, made_current
-from pagefill.runtime.dispatch import kept_plan, plan_key
-from pagefill.runtime.gather_indices import Indices, indices_key, key_bound
-from pagefill.runtime.path_choice import Setting, choose, setting_for
+from pagefill.jit.streams import current_stream, made_current
+from pagefill.runtime.batch_state import state_of
+from pagefill.runtime.dispatch import kept_plan
+from pagefill.runtime.gather_indices import key_bound
+from pagefill.runtime.path_choice import MAX_KEYS_PER_TOKEN, Setting, choose, setting_for
 from pagefill.spec.batch import Batch
+from pagefill.spec.batch_state import BatchState, Indices, IndicesKey, PlanKey
 from pagefill.spec.cache import VECTOR_BYTES, Strides
-from pagefill.spec.checks import check_batch
+from pagefill.spec.call import check_batch
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Table
 
@@ -52,13 +52,13 @@ def _example(size: Any) -> int:
 def empty_plans(setting: Setting, table: Table, tokens: int) -> Plans:
     sizes, problem = [0, 0, 0, 0], setting.problem
     bound = key_bound(table, problem.cache)
-    with contextlib.suppress(PagefillError):  # a path that is refused needs no room
-        if setting.path != "gather":
-            sizes[0] = setting.direct.planner.size(table, tokens)
-    with contextlib.suppress(PagefillError):
-        if setting.path == "gather" or (setting.path == "auto" and problem.device.type != "cpu"):
-            sizes[1] = setting.gathered(_example(0 if bound is None else bound)).planner.size(table, tokens)
-            sizes[2:] = (0, 0) if bound is None else (bound, table.requests + 1)
+    if setting.path != "gather":
+        sizes[0] = setting.direct.planner.size(table, tokens)
+    if setting.path == "gather" or (setting.path == "auto" and problem.device.type != "cpu"):
+        sizes[1] = setting.gathered(_example(0 if bound is None else bound)).planner.size(table, tokens)
+        if bound is not None:  # with a larger one, "auto" does not gather
+            most = bound if setting.path == "gather" else torch.sym_min(bound, MAX_KEYS_PER_TOKEN * tokens)
+            sizes[2:] = most, table.requests + 1
     direct, gathered, slots, starts = (
         torch.empty(n, dtype=torch.int32, device=problem.device) for n in sizes
     )
@@ -72,9 +72,9 @@ def make_plans(setting: Setting, table: Table, tokens: int) -> Plans:
     if tokens == 0:
         return direct, gathered, slots, starts
     with made_current(setting.problem.device):
-        plan, indices = kept_plan(
-            Batch(table), setting, choice, tokens, current_place(setting.problem.device)
-        )
+        plan, indices = kept_plan(BatchState(table), setting, choice, tokens)
+        # Calls that share a plan take turns at its counters, which only their stream can see to.
+        vars(plan)["_pagefill_stream"] = current_stream(setting.problem.device)
     if choice.route is None:
         return plan, gathered, slots, starts
     if indices is not None and choice.route.name == "helper" and starts.numel():
@@ -83,12 +83,19 @@ def make_plans(setting: Setting, table: Table, tokens: int) -> Plans:
 
 
 def planned_batch(setting: Setting, table: Table, tokens: int, plans: Sequence[torch.Tensor]) -> Batch:
-    """A batch that has already derived `plans`. A layer whose addresses need another plan makes its own."""
+    """A batch that has already derived `plans`. A layer that cannot use them makes its own."""
     batch, choice = Batch(table), choose(setting, table, tokens)
     direct, gathered, slots, starts = plans
-    with made_current(setting.problem.device):
-        place = current_place(setting.problem.device)
-    batch._derived[plan_key(choice, tokens, place)] = direct if choice.route is None else gathered
-    if choice.route is not None and choice.route.name == "helper" and starts.numel():
-        batch._derived[indices_key(setting.problem.cache, choice.route, place)] = Indices(slots, starts)
+    plan, device, cache = (
+        direct if choice.route is None else gathered,
+        setting.problem.device,
+        setting.problem.cache,
+    )
+    with made_current(device):
+        stream = current_stream(device)
+    if vars(plan).get("_pagefill_stream") == stream:
+        state = state_of(batch, device, stream)
+        state.plans[PlanKey(choice.kernel.planner, tokens, choice.route)] = plan
+        if choice.route is not None and choice.route.name == "helper" and starts.numel():
+            state.indices[IndicesKey(cache.pages, cache.page_size, choice.route)] = Indices(slots, starts)
     return batch

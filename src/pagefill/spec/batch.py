@@ -1,11 +1,14 @@
 """`Batch`: the requests of one forward pass, and what its layers share."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, TypedDict, Unpack
+from collections.abc import Sequence
+from operator import length_hint
+from typing import TypedDict, Unpack
 
 import torch
 
-from pagefill.errors import PagefillError, require_integer
+from pagefill.errors import PagefillError, refusal, require_integer
+from pagefill.spec.batch_state import BatchState, Stream
+from pagefill.spec.memory import needs_operators
 from pagefill.spec.table import Integers, Table, as_flags, as_integers
 
 
@@ -38,7 +41,8 @@ class Batch:
                 "Batch(...) takes no table: use Batch.from_block_table or another from_ method"
             )
         self._table = table
-        self._derived: dict[Hashable, Any] = {}
+        self._is_wrapped = needs_operators(*table)
+        self._states: dict[Stream, BatchState] = {}
 
     @classmethod
     def from_block_table(
@@ -46,8 +50,8 @@ class Batch:
     ) -> "Batch":
         """vLLM's and FlashAttention's table: `block_table` `[B, max_pages]` and `kv_lens` `[B]`."""
         cu_q, requests = _query_bounds(cu_seqlens_q)
-        entries = as_integers("block_table", block_table, [requests, "max_pages"])
-        lens = as_integers("kv_lens", kv_lens, [requests])
+        entries = _by_request("block_table", block_table, cu_q, requests, "max_pages")
+        lens = _by_request("kv_lens", kv_lens, cu_q, requests)
         return cls(_with_keywords(Table("block_table", cu_q, entries, kv_lens=lens), **keywords))
 
     @classmethod
@@ -73,9 +77,9 @@ class Batch:
             "page_list",
             cu_q,
             as_integers("page_indices", page_indices, ["pages"]),
-            as_integers("kv_indptr", kv_indptr, [requests + 1]),
-            None if kv_lens is None else as_integers("kv_lens", kv_lens, [requests]),
-            None if last_page_lens is None else as_integers("last_page_lens", last_page_lens, [requests]),
+            _by_request("kv_indptr", kv_indptr, cu_q, requests + 1),
+            None if kv_lens is None else _by_request("kv_lens", kv_lens, cu_q, requests),
+            None if last_page_lens is None else _by_request("last_page_lens", last_page_lens, cu_q, requests),
         )
         return cls(_with_keywords(table, **keywords))
 
@@ -98,8 +102,8 @@ class Batch:
             "token_table",
             cu_q,
             as_integers("req_to_token", req_to_token, ["rows", "max_tokens"]),
-            as_integers("req_indices", req_indices, [requests]),
-            as_integers("kv_lens", kv_lens, [requests]),
+            _by_request("req_indices", req_indices, cu_q, requests),
+            _by_request("kv_lens", kv_lens, cu_q, requests),
             run=require_integer("page_size", page_size, 1),
         )
         return cls(_with_keywords(table, **keywords))
@@ -110,11 +114,11 @@ class Batch:
     ) -> "Batch":
         """No paging: keys lie end to end in `[tokens, H, D]`. Without `cu_seqlens_k`, self-attention."""
         cu_q, requests = _query_bounds(cu_seqlens_q)
-        cu_k = cu_q if cu_seqlens_k is None else as_integers("cu_seqlens_k", cu_seqlens_k, [requests + 1])
+        cu_k = cu_q if cu_seqlens_k is None else _by_request("cu_seqlens_k", cu_seqlens_k, cu_q, requests + 1)
         return cls(_with_keywords(Table("varlen", cu_q, starts=cu_k), **keywords))
 
     def __reduce__(self) -> tuple[type["Batch"], tuple[Table]]:
-        """A copy derives its own plans and scratch, which two processes must never share."""
+        """A copy derives its own plans, which two processes must never share."""
         return type(self), (self._table,)
 
     def __repr__(self) -> str:
@@ -127,6 +131,21 @@ def _query_bounds(cu_seqlens_q: Integers) -> tuple[torch.Tensor, int]:
     if bounds.shape[0] == 0:
         raise PagefillError("cu_seqlens_q is empty; expected [requests + 1] values that start at 0")
     return bounds, bounds.shape[0] - 1
+
+
+def _by_request(name: str, value: Integers, cu_q: torch.Tensor, *shape: int | str) -> torch.Tensor:
+    """One whose length follows from `cu_seqlens_q`, which may be the one at fault if it does not."""
+    try:
+        return as_integers(name, value, shape)
+    except PagefillError as error:
+        rows = value.shape[:1] if isinstance(value, torch.Tensor) else (length_hint(value),)
+        if rows != (int(shape[0]) + 1,):
+            raise
+        bounds = "the bounds of the requests, from 0: one value more than their lengths"
+        if type(cu_q) is torch.Tensor and cu_q.is_cpu and cu_q[0] != 0:
+            raise refusal("cu_seqlens_q[0]", int(cu_q[0]), f"0, since cu_seqlens_q holds {bounds}") from None
+        error.args = (f"{error}, since cu_seqlens_q holds {bounds}",)
+        raise
 
 
 def _with_keywords(

@@ -24,10 +24,6 @@ MAX_ENTRY_STRIDE = 2**28
 MAX_PARTS = 128
 """Of a merge. Each is three of its kernel's arguments, which have 4 KiB in all."""
 
-# Kernels multiply scores by the fp32 quotient of these two, which must neither overflow nor vanish.
-MAX_FACTOR = 2**64
-MAX_SOFTCAP = 2**32
-
 
 def check_rows(name: str, tokens: int, heads: int, size: int) -> None:
     """For a `[tokens, heads, size]` tensor, or as many of its tokens as are used."""
@@ -56,11 +52,6 @@ def check_table_sizes(table: Table) -> None:
 
 def check_parts(name: str, parts: int) -> None:
     _at_most(name, parts, MAX_PARTS, "parts")
-
-
-def check_factor(factor: float) -> None:
-    if abs(factor) > MAX_FACTOR:
-        raise refusal("scale * q_scale * k_scale", factor, "at most 2^64 in size")
 
 
 def _check_entries(name: str, entries: torch.Tensor) -> None:

@@ -26,15 +26,23 @@ class Masking(NamedTuple):
         return self.left < FAR or self.right < FAR
 
 
-def describe_masking(causal: bool, window: tuple[int, int] | None, sink_tokens: int, rule: Rule) -> Masking:
-    """Check the options. Sets of options that mean the same come out equal, and so share plans and builds."""
-    causal = require_flag("causal", causal) and rule == "none"
-    sinks = min(require_integer("sink_tokens", sink_tokens, 0), FAR)
+def check_window(name: str, window: object) -> tuple[int, int]:
+    """Its two sides, with `FAR` for no bound."""
     if window is None:
-        return Masking(causal, FAR, FAR, 0)
+        return FAR, FAR
     if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise refusal("window", shown(window), "(left, right), each a count of keys or -1 for no bound")
-    left, right = (require_integer(f"window[{side}]", window[side], -1) for side in (0, 1))
-    left = FAR if left == -1 else min(left, FAR)
-    right = FAR if right == -1 or causal else min(right, FAR)
-    return Masking(causal, left, right, sinks if left < FAR or right < FAR else 0)
+        raise refusal(name, shown(window), "(left, right), each a count of keys or -1 for no bound")
+    left, right = (require_integer(f"{name}[{side}]", window[side], -1) for side in (0, 1))
+    return FAR if left == -1 else min(left, FAR), FAR if right == -1 else min(right, FAR)
+
+
+def check_count(name: str, keys: object) -> int:
+    return min(require_integer(name, keys, 0), FAR)
+
+
+def describe_masking(causal: bool, window: tuple[int, int] | None, sink_tokens: int, rule: Rule) -> Masking:
+    """Sets of options that mean the same come out equal, and so share plans and builds."""
+    causal, sinks = require_flag("causal", causal) and rule == "none", check_count("sink_tokens", sink_tokens)
+    left, right = check_window("window", window)
+    right = FAR if causal else right
+    return Masking(causal, int(left), int(right), int(sinks) if left < FAR or right < FAR else 0)

@@ -1,11 +1,27 @@
 """Checks on where tensors lie in memory."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import torch
 
 from pagefill.errors import error_about, refusal
 from pagefill.spec.cache import VECTOR_BYTES
+
+
+def _is_wrapper(kind: type) -> bool:
+    """Whether such tensors may lack memory of their own, as fake and distributed ones do."""
+    return issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def needs_operators(*values: object) -> bool:
+    """Whether a call on `values` must go through PyTorch's dispatcher, which traces or unwraps them."""
+    return torch.compiler.is_compiling() or _has_wrapper(tuple(map(type, values)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_wrapper(kinds: tuple[type, ...]) -> bool:
+    return any(map(_is_wrapper, kinds))
 
 
 def alignment(*tensors: torch.Tensor) -> int:
@@ -18,9 +34,19 @@ def alignment(*tensors: torch.Tensor) -> int:
     return bits & -bits
 
 
+def start_together(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether they have one first element. All meta tensors count their addresses from 0."""
+    return a.data_ptr() == b.data_ptr() and (not a.is_meta or a.untyped_storage() is b.untyped_storage())
+
+
 def extent(tensor: torch.Tensor, first_axis: int = 0) -> int:
     """The bytes from a tensor's first element to the end of its last, over the axes from `first_axis` on."""
     return _reach(zip(tensor.stride()[first_axis:], tensor.shape[first_axis:], strict=True)) * tensor.itemsize
+
+
+def token_extents(tensor: torch.Tensor) -> tuple[int, int]:
+    """In bytes: from token to token, and one token."""
+    return tensor.stride(0) * tensor.itemsize, extent(tensor, 1)
 
 
 def require_writable(name: str, tensor: torch.Tensor, others: Mapping[str, object]) -> None:
@@ -40,7 +66,7 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     a_storage, b_storage = a.untyped_storage(), b.untyped_storage()
     if not -b_storage.nbytes() < b_storage.data_ptr() - a_storage.data_ptr() < a_storage.nbytes():
         return False
-    if a.device != b.device or a.numel() == 0 or b.numel() == 0:
+    if a.device != b.device or a.is_meta or a.numel() == 0 or b.numel() == 0:
         return False
     a_axes, b_axes = ([(stride * t.itemsize, size) for stride, size in _axes(t) if stride] for t in (a, b))
     gap = b.data_ptr() - a.data_ptr()

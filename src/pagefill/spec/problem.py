@@ -1,13 +1,13 @@
 """A checked `attention` call, as backends receive it: what layers have in common, and what each brings."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from pagefill.spec.cache import Cache
 from pagefill.spec.masking import Masking
-from pagefill.spec.scales import Scale, ScaleKind
+from pagefill.spec.options import Options
 from pagefill.spec.table import Form, Rule
 
 
@@ -26,15 +26,8 @@ class Problem(NamedTuple):
     run: int
     rule: Rule
     masking: Masking
-    capped: bool
-    alibi: bool
-    sink_logits: bool
-    q_scale: ScaleKind
-    k_scale: ScaleKind
-    v_scale: ScaleKind
-    positive: bool
-    """Whether the product of `scale` and those of `q_scale` and `k_scale` that are numbers exceeds 2^-100."""
-    invariant: bool
+    features: Any
+    """A `Features`: what the options make of the code."""
     latent: bool = False
     """Whether V is the leading channels of K, so that one copy serves both."""
     v_transposed: bool = False
@@ -65,16 +58,10 @@ class Operands(NamedTuple):
     """`[T, Hq, Dv]`. Every row is written."""
     lse: torch.Tensor | None
     """Contiguous fp32 `[T, Hq]`, if wanted. Every row is written; padding rows as rows that see no key."""
-    scale: float
-    softcap: float
-    """Positive, or 0 for none."""
-    sink_logits: torch.Tensor | None
-    """Contiguous fp32 `[Hq]`."""
-    alibi_slopes: torch.Tensor | None
-    """An fp32 view of shape `[B, Hq]`."""
-    q_scale: Scale
-    k_scale: Scale
-    v_scale: Scale
+    options: Options
+    """Checked, and with None in place of each tensor."""
+    tensors: dict[str, torch.Tensor]
+    """The options that are tensors, each as an fp32 view of its whole shape."""
 
 
 class Packing(NamedTuple):

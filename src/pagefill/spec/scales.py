@@ -6,10 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from pagefill.errors import refusal, require_number, require_tensor, shown
-from pagefill.spec.cache import Cache
 
 Scale = float | torch.Tensor
-"""Once checked: a number, or an fp32 view `[P, S, H]` (`[T, Hq]` for q), with stride 0 where shared."""
 
 ScaleKind = Literal["number", "head", "token"]
 """A number on the host; a tensor that varies by head at most; a tensor that may vary by page or token."""
@@ -19,50 +17,45 @@ SMALLEST_SCALE = 2.0**-64
 
 
 class Written(NamedTuple):
-    """K or V of a checked `write_kv` call."""
+    """K or V, for `write_kv`."""
 
     new: torch.Tensor
     cache: torch.Tensor
     scale: Scale | None
+    """A number, or an fp32 view `[P, S, H]`."""
 
 
-def cache_scale(
-    name: str, value: Scale | None, cache: Cache, device: torch.device
-) -> tuple[Scale, ScaleKind]:
-    """Check `k_scale` or `v_scale`."""
-    checked = _checked(name, value, (cache.pages, cache.page_size, cache.heads), device)
-    # With no page there is nothing to scale, and the empty view would have no address for a kernel to read.
-    return (1.0, "number") if cache.pages == 0 else checked
-
-
-def query_scale(value: Scale | None, q: torch.Tensor) -> tuple[Scale, ScaleKind]:
-    """Check `q_scale`."""
-    return _checked("q_scale", value, (q.shape[0], q.shape[1]), q.device)
-
-
-def _checked(
-    name: str, value: Scale | None, shape: Sequence[int], device: torch.device
-) -> tuple[Scale, ScaleKind]:
-    if value is None:
-        return 1.0, "number"
+def check_scale(name: str, value: object, shape: Sequence[int], device: torch.device) -> Scale:
+    """A number, or a tensor for `spread`. `shape` is `[P, S, H]`, or `[T, Hq]` for q."""
     if not isinstance(value, torch.Tensor):
-        return require_number(name, value), "number"
+        return 1.0 if value is None else require_number(name, value)
     if value.numel() == 1 and value.is_floating_point() and value.device.type == "cpu" != device.type:
-        return require_number(name, require_tensor(name, value).item()), "number"
+        return require_number(name, require_tensor(name, value).item())
     require_tensor(name, value, device)
     if not value.is_floating_point():
         raise refusal(name, shown(value), "a number or a float tensor")
     if value.dim() == len(shape) and _broadcasts(value.shape, shape):
-        if any(size != 1 for size in value.shape[:-1]):
-            if value.dtype != torch.float32:  # converting would copy a pool's worth at every call
-                raise refusal(name, shown(value), "float32, for scales by page or token")
-            return value.expand(shape), "token"
-    elif value.numel() == 1:
-        value = value.reshape(1)
-    elif value.shape != (shape[-1],):
+        if scale_kind(value, len(shape)) == "token" and value.dtype != torch.float32:
+            # Converting would copy a pool's worth at every call.
+            raise refusal(name, shown(value), "float32, for scales by page or token")
+    elif value.numel() != 1 and value.shape != (shape[-1],):
         accepted = f"one element, [{shape[-1]}], or rank {len(shape)} that broadcasts to {list(shape)}"
         raise refusal(name, shown(value), accepted)
-    return value.float().expand(shape), "head"
+    # With no page there is nothing to scale, and the empty view would have no address for a kernel to read.
+    return 1.0 if len(shape) == 3 and shape[0] == 0 else value
+
+
+def scale_kind(scale: Scale, rank: int) -> ScaleKind:
+    if not isinstance(scale, torch.Tensor):
+        return "number"
+    return "token" if scale.dim() == rank and any(size != 1 for size in scale.shape[:-1]) else "head"
+
+
+def spread(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A checked tensor as kernels take it: fp32 of `shape`, with stride 0 where shared."""
+    if tensor.dtype is not torch.float32:
+        tensor = tensor.float()
+    return (tensor if tensor.dim() <= len(shape) else tensor.reshape(1)).expand(*shape)
 
 
 def _broadcasts(found: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -71,9 +71,10 @@ def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch
     tensor = require_tensor(name, value) if isinstance(value, torch.Tensor) else _from_lists(value, shape)
     if tensor is None or tensor.dtype not in (torch.int32, torch.int64) or not _fits(tensor, shape):
         sizes = ", ".join(map(str, shape))  # only here, since printing a traced size fixes it
-        raise refusal(
-            name, shown(value if tensor is None else tensor), f"int32 or int64 values of shape [{sizes}]"
-        )
+        listed = isinstance(value, (list, tuple)) and any(isinstance(row, torch.Tensor) for row in value)
+        mend = ": one tensor, with short rows padded by -1" if listed else ""
+        found = "a list of tensors" if listed else shown(value if tensor is None else tensor)
+        raise refusal(name, found, f"int32 or int64 values of shape [{sizes}]{mend}")
     return tensor
 
 

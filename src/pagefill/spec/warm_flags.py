@@ -1,82 +1,63 @@
-"""A kind of attention layer, as the flags of `pagefill warm` describe it: all that a build depends on."""
+"""A kind of attention layer, as the flags of `pagefill warm` describe it, and a call that stands for it."""
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from pagefill.errors import refusal
+from pagefill.spec.batch import Batch
 from pagefill.spec.cache import VECTOR_BYTES, describe_cache, dtype_name
-from pagefill.spec.masking import describe_masking
+from pagefill.spec.option_kinds import Sizes, make_tuple
+from pagefill.spec.options import KINDS, Features
 from pagefill.spec.problem import Problem
-from pagefill.spec.scales import ScaleKind
-from pagefill.spec.table import Form, Rule
+from pagefill.spec.table import Table
+
+# Those that are None follow from the others.
+_DEFAULTS = {
+    "value_size": None,
+    "dtype": "bfloat16",
+    "kv_dtype": None,
+    "out_dtype": None,
+    "page_size": 16,
+    "layout": "linear",
+    "table": "block_table",
+    "run": 1,
+    "rule": "none",
+    **Features._field_defaults,
+    "alignment": None,
+    "out_alignment": None,
+}
+_Flags: Any = make_tuple(
+    "_Flags", ["q_heads", "kv_heads", "head_size", *_DEFAULTS], defaults=_DEFAULTS.values()
+)
 
 
-class Layer(NamedTuple):
-    """Each field is a flag. One that is None follows from the others."""
-
-    q_heads: int
-    kv_heads: int
-    head_size: int
-    value_size: int | None = None
-    dtype: str = "bfloat16"
-    kv_dtype: str | None = None
-    out_dtype: str | None = None
-    page_size: int = 16
-    layout: str = "linear"
-    table: Form = "block_table"
-    run: int = 1
-    rule: Rule = "none"
-    not_causal: bool = False
-    window: bool = False
-    softcap: bool = False
-    alibi: bool = False
-    sink_logits: bool = False
-    q_scale: ScaleKind = "number"
-    k_scale: ScaleKind = "number"
-    v_scale: ScaleKind = "number"
-    any_sign: bool = False
-    invariant: bool = False
-    alignment: int | None = None
-    out_alignment: int | None = None
+class Layer(_Flags):  # type: ignore[misc]
+    """Each field is a flag."""
 
     @classmethod
     def of(cls, problem: Problem) -> "Layer":
         cache = problem.cache
-        layer = cls(
-            problem.q_heads,
-            cache.heads,
-            cache.head_size,
-            cache.value_size,
-            dtype_name(problem.q_dtype),
-            dtype_name(cache.dtype),
-            dtype_name(problem.out_dtype),
+        dtype, kv_dtype, out_dtype = map(dtype_name, (problem.q_dtype, cache.dtype, problem.out_dtype))
+        return cls(
+            *(problem.q_heads, cache.heads, cache.head_size),
+            value_size=None if cache.value_size == cache.head_size else cache.value_size,
+            dtype=dtype,
+            kv_dtype=None if kv_dtype == dtype else kv_dtype,
+            out_dtype=None if out_dtype == dtype else out_dtype,
             page_size=cache.page_size,
             layout="vectorized" if cache.layout == "vectorized" else "linear",
             table=problem.form,
             run=problem.run,
             rule=problem.rule,
-            not_causal=not problem.masking.causal and problem.rule == "none",
-            window=problem.masking.windowed,
-            softcap=problem.capped,
-            alibi=problem.alibi,
-            sink_logits=problem.sink_logits,
-            q_scale=problem.q_scale,
-            k_scale=problem.k_scale,
-            v_scale=problem.v_scale,
-            any_sign=not problem.positive,
-            invariant=problem.invariant,
-            alignment=problem.alignment,
-            out_alignment=problem.out_alignment,
+            **problem.features._asdict(),
+            alignment=None if problem.alignment == VECTOR_BYTES else problem.alignment,
+            out_alignment=None if problem.out_alignment == VECTOR_BYTES else problem.out_alignment,
         )
-        for name in ("value_size", "kv_dtype", "out_dtype", "alignment", "out_alignment"):
-            shorter = layer._replace(**{name: None})  # type: ignore[arg-type]
-            layer = shorter if shorter.problem(problem.device) == layer.problem(problem.device) else layer
-        return layer
 
     def flags(self) -> str:
-        given = (item for item in self._asdict().items() if item[1] != self._field_defaults.get(item[0]))
+        given = (item for item in self._asdict().items() if item[1] != _DEFAULTS.get(item[0]))
         return " ".join(
             f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in given
         )
@@ -94,35 +75,54 @@ class Layer(NamedTuple):
                 found = f"vectorized, with pages of {size} and heads of {d}"
                 raise refusal("--layout", found, f"both to be multiples of {x}")
             shapes = [(pages, heads, d // x, size, x), (pages, heads, size // x, dv, x)]
-        k, v = (torch.empty(shape, dtype=dtype, device=device) for shape in shapes)
+        k, v = (_empty(shape, dtype, device, "--alignment", self.alignment) for shape in shapes)
         return k, v
 
-    def problem(self, device: torch.device) -> Problem:
+    def example(self) -> dict[str, Any]:
+        """The arguments of a call of `attention` on meta tensors. The call's own checks judge the flags."""
         if self.q_heads % self.kv_heads:
             raise refusal("--q-heads", self.q_heads, f"a multiple of --kv-heads, {self.kv_heads}")
-        k, v = self.caches(16, "meta")
-        q_dtype: torch.dtype = getattr(torch, self.dtype)
-        out_dtype = getattr(torch, self.out_dtype or ("bfloat16" if q_dtype.itemsize == 1 else self.dtype))
-        cache = describe_cache(k, v)
-        rows = self.head_size * q_dtype.itemsize, k.shape[-1] * k.itemsize, v.shape[-1] * v.itemsize
-        return Problem(
-            device=device,
-            q_dtype=q_dtype,
-            out_dtype=out_dtype,
-            q_heads=self.q_heads,
-            cache=cache,
-            alignment=self.alignment or math.gcd(VECTOR_BYTES, *rows),
-            out_alignment=self.out_alignment or math.gcd(VECTOR_BYTES, cache.value_size * out_dtype.itemsize),
-            form=self.table,
-            run=self.run,
-            rule=self.rule,
-            masking=describe_masking(not self.not_causal, (1, 1) if self.window else None, 0, self.rule),
-            capped=self.softcap,
-            alibi=self.alibi,
-            sink_logits=self.sink_logits,
-            q_scale=self.q_scale,
-            k_scale=self.k_scale,
-            v_scale=self.v_scale,
-            positive=not self.any_sign,
-            invariant=self.invariant,
+        meta, tokens, dtype = torch.device("meta"), 2, getattr(torch, self.dtype)
+        k, v = self.caches(max(self.run, 16), meta)
+        sizes = Sizes(meta, tokens, self.q_heads, 1, describe_cache(k, v))
+        out_dtype = getattr(torch, self.out_dtype or ("bfloat16" if dtype.itemsize == 1 else self.dtype))
+        out_shape = (tokens, self.q_heads, sizes.cache.value_size)
+        return {
+            "q": torch.empty(tokens, self.q_heads, self.head_size, dtype=dtype, device=meta),
+            "k_cache": k,
+            "v_cache": v,
+            "batch": self._batch(tokens),
+            "out": _empty(out_shape, out_dtype, meta, "--out-alignment", self.out_alignment),
+            **{n: o.example_for(getattr(self, o.switch), sizes) for n, o in KINDS.items() if o.switch},
+        }
+
+    def misaligned(self, q: torch.Tensor) -> torch.Tensor:
+        """Like `q`, but no better aligned than the flag says."""
+        return _empty(tuple(q.shape), q.dtype, q.device, "", max(self.alignment or 16, q.itemsize))
+
+    def _batch(self, tokens: int) -> Batch:
+        def integers(*shape: int) -> torch.Tensor:
+            return torch.empty(shape, dtype=torch.int32, device="meta")
+
+        bounds, one = integers(2), integers(1)
+        entries, starts, lens = {
+            "block_table": (integers(1, 1), None, one),
+            "page_list": (one, bounds, one),
+            "token_table": (integers(1, 1), one, one),
+            "varlen": (None, bounds, None),
+        }[self.table]
+        data = (
+            None if self.rule == "none" else integers(tokens, 2) if self.rule == "key_ranges" else one.bool()
         )
+        table = Table(self.table, bounds, entries, starts, lens, None, self.run, 1024, self.rule, data)
+        return Batch(table)
+
+
+def _empty(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, flag: str, alignment: int | None
+) -> torch.Tensor:
+    """A dense tensor that starts `alignment` bytes into its memory."""
+    skipped, stray = divmod(alignment or 0, dtype.itemsize)
+    if stray:
+        raise refusal(flag, "less than an element", "a whole number of elements")
+    return torch.empty(skipped + math.prod(shape), dtype=dtype, device=device)[skipped:].view(shape)

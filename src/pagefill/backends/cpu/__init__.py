@@ -6,11 +6,13 @@ from pagefill.backends.cpu.kernel import CpuKernel
 from pagefill.planner.host import CpuPlanner
 from pagefill.spec.problem import Problem
 
-__all__ = ["kernel_for", "transposes_v", "unavailable"]
-
 
 def unavailable(device: torch.device) -> str | None:
     return None if device.type == "cpu" else f"it takes tensors on the CPU, and these are on {device}"
+
+
+def require_supported(problem: Problem) -> None:
+    """It takes all that the checks do."""
 
 
 def kernel_for(problem: Problem, source: Problem) -> CpuKernel:

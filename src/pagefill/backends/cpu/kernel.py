@@ -1,6 +1,7 @@
 """Walks each request in tiles of rows, and each tile in blocks of keys."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
@@ -11,7 +12,8 @@ from pagefill.backends.cpu.softmax import Merger, Part, explicit, fused
 from pagefill.planner.host import CpuPlanner, read_plan
 from pagefill.planner.row_mask import RowMask, indices, pieces
 from pagefill.planner.validation import Request
-from pagefill.spec.cache import FP8, dtype_name
+from pagefill.spec.cache import dtype_name
+from pagefill.spec.options import Options, score_factor, switches_on
 from pagefill.spec.problem import Operands, Problem
 from pagefill.spec.table import Table
 
@@ -25,17 +27,17 @@ _TILES: dict[Method, tuple[int, int]] = {
 }
 # Where windows or rules cut through blocks, a shorter tile spends less on keys that few of its rows see.
 _MASKED_ROWS = 256
+_FUSABLE = {"not_causal", "window", "sink_logits", "q_scale", "k_scale", "v_scale"}
 
 
 class CpuKernel:
-    scratch_key = None
-
     def __init__(self, problem: Problem, planner: CpuPlanner) -> None:
         self.problem, self.planner = problem, planner
-        cache = problem.cache
-        fusable = problem.positive and cache.head_size == cache.value_size
-        self.method: Method = "fused" if fusable and not (problem.capped or problem.alibi) else "explicit"
-        if problem.invariant:
+        # PyTorch's fused kernel knows no option that changes a score.
+        fusable = switches_on(problem.features).keys() <= _FUSABLE
+        square = problem.cache.head_size == problem.cache.value_size
+        self.method: Method = "fused" if fusable and square else "explicit"
+        if problem.features.invariant:
             self.method = "invariant"
         self.rows, self.keys = _TILES[self.method]
         if problem.masking.windowed or problem.rule != "none":
@@ -50,11 +52,11 @@ class CpuKernel:
             f"{cache.layout} page={cache.page_size} {problem.form}"
         )
 
-    def scratch(self) -> None:
-        return None
+    def bind(self, table: Table, tokens: int, plan: torch.Tensor) -> Callable[[Operands], None]:
+        return functools.partial(self.run, table, plan)
 
     @torch.inference_mode()  # `out` may have been made in that mode
-    def run(self, operands: Operands, table: Table, plan: torch.Tensor, scratch: torch.Tensor | None) -> None:
+    def run(self, table: Table, plan: torch.Tensor, operands: Operands) -> None:
         layer, end = _Layer(self, operands, table), 0
         with torch.autocast("cpu", enabled=False):
             for request in read_plan(plan):
@@ -72,13 +74,15 @@ class _Layer:
         self._kernel, self._operands, self._table = kernel, operands, table
         cache = self._cache = kernel.problem.cache
         self._heads = (cache.heads, kernel.problem.group)
-        self._k = Pool(operands.k, operands.k_scale, cache, values=False)
-        self._v = Pool(operands.v, operands.v_scale, cache, values=True)
+        options: Options = operands.options._replace(**operands.tensors)  # type: ignore[arg-type]
+        # Scales that are numbers are multiplied first, since q times one alone may overflow.
+        self._options = options._replace(scale=score_factor(options))
+        self._k = Pool(operands.k, operands.tensors.get("k_scale", 1.0), cache, values=False)
+        self._v = Pool(operands.v, 1.0 if options.v_scale is None else options.v_scale, cache, values=True)
 
         # The fused kernel rounds its result to its inputs' dtype, so it gets 16 bits only if that is final.
-        scales = (operands.q_scale, operands.k_scale, operands.v_scale)
-        scaled = cache.dtype in FP8 or any(isinstance(scale, torch.Tensor) or scale != 1 for scale in scales)
-        final = kernel.method == "fused" and not scaled and operands.sink_logits is None
+        plain = cache.dtype == operands.out.dtype and not operands.tensors and options.v_scale == 1
+        final = kernel.method == "fused" and plain
         self._lone_block_dtype = cache.dtype if final else torch.float32
 
     def attend(self, request: Request, row_mask: RowMask, rows: range) -> None:
@@ -91,8 +95,8 @@ class _Layer:
         merger = Merger(first)
         for part in parts:
             merger.add(part)
-        if self._operands.sink_logits is not None:
-            sinks = self._operands.sink_logits.view(*self._heads, 1)
+        if self._options.sink_logits is not None:
+            sinks = self._options.sink_logits.reshape(*self._heads, 1)
             merger.add(Part(sinks.new_zeros(()), sinks))
         result = merger.result()
         if self._kernel.method == "invariant":
@@ -101,7 +105,7 @@ class _Layer:
 
     def store(self, tokens: slice, result: Part | None) -> None:
         """Write these rows of `out` and `lse`; without a result, as rows that see no key."""
-        out, lse, sinks = self._operands.out, self._operands.lse, self._operands.sink_logits
+        out, lse, sinks = self._operands.out, self._operands.lse, self._options.sink_logits
         if result is None:
             out[tokens] = 0
             if lse is not None:
@@ -113,20 +117,16 @@ class _Layer:
 
     def _queries(self, tokens: slice, dtype: torch.dtype) -> torch.Tensor:
         """Real values `[H, group, rows, D]`."""
-        q, scale = self._operands.q[tokens].to(dtype), self._operands.q_scale
+        q, scale = self._operands.q[tokens].to(dtype), self._options.q_scale
         if isinstance(scale, torch.Tensor):
             q = q * scale[tokens].unsqueeze(-1)
-        elif scale != 1:
-            q = q * scale
-        if self._operands.scale < 0:  # the fused kernel's scale must be positive
-            q = -q
         by_head: torch.Tensor = q.unflatten(1, self._heads).permute(1, 2, 0, 3)
         return by_head if self._kernel.method == "fused" else by_head.contiguous()
 
     def _parts(self, tokens: slice, request: Request, row_mask: RowMask, rows: range) -> Iterator[Part]:
         """Blocks cut to what the rows see. A key that none of them sees is left out, so it is never read."""
         is_fused = self._kernel.method == "fused"
-        scale, softcap = abs(self._operands.scale), self._operands.softcap
+        options = self._options
         blocks = list(row_mask.blocks(rows, self._kernel.keys))
         q = self._queries(tokens, self._lone_block_dtype if len(blocks) == 1 else torch.float32)
         for keys, shape in blocks:
@@ -140,9 +140,9 @@ class _Layer:
                     visible, bias = visible[:, seen], None if bias is None else bias[..., seen]
             k, v = self._read(request, keys, seen, q.dtype)
             if is_fused:
-                yield fused(q, k, v, scale, visible, shape == "triangle")
+                yield fused(q, k, v, options.scale, visible, shape == "triangle")
             else:
-                yield explicit(q, k, v, scale, softcap, bias, visible)
+                yield explicit(q, k, v, options, bias, visible)
 
     def _fixed_parts(self, tokens: slice, request: Request, row_mask: RowMask, rows: range) -> Iterator[Part]:
         """Blocks of one shape at absolute positions, filled out with zeros, so a row's sums never vary."""
@@ -161,7 +161,7 @@ class _Layer:
             )
             spare = (0, width - len(keys), 0, spare_rows)
             visible, bias = pad(visible, spare), None if bias is None else pad(bias, spare)
-            yield explicit(q, k, v, abs(self._operands.scale), self._operands.softcap, bias, visible)
+            yield explicit(q, k, v, self._options, bias, visible)
 
     def _read(
         self, request: Request, keys: range, columns: torch.Tensor | None, dtype: torch.dtype
@@ -177,9 +177,9 @@ class _Layer:
         return self._k.read(page, row, dtype), self._v.read(page, row, dtype)
 
     def _alibi(self, request: Request, row_mask: RowMask, rows: range, keys: range) -> torch.Tensor | None:
-        if self._operands.alibi_slopes is None:
+        if self._options.alibi_slopes is None:
             return None
-        slopes = self._operands.alibi_slopes[request.number].reshape(*self._heads, 1, 1)
+        slopes = self._options.alibi_slopes[request.number].reshape(*self._heads, 1, 1)
         return -slopes * row_mask.offsets(rows, keys).abs_()
 
 

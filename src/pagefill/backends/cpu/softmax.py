@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from pagefill.spec.options import Options
+
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -26,7 +28,9 @@ def fused(
     triangle: bool,
 ) -> Part:
     """By PyTorch's flash kernel, which needs a positive scale and one head size."""
-    heads, group, rows, _ = q.shape
+    heads, group, rows, size = q.shape
+    # It lays its result out like q, and gives BLAS the strides, so no two rows may overlap.
+    q, k, v = (x.contiguous() if min(x.stride()[:-1]) < size else x for x in (q, k, v))
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     if visible is None and not triangle:  # all rows see the same, so a group's heads can share each product
         out, lse = flash(q.reshape(heads, 1, group * rows, -1), k[:, None], v[:, None], scale=scale)
@@ -45,18 +49,17 @@ def explicit(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    scale: float,
-    softcap: float,
+    options: Options,
     bias: torch.Tensor | None,
     visible: torch.Tensor | None,
 ) -> Part:
     """By plain fp32 operators, none of which treats a row differently for where it lies."""
     shape = (*q.shape[:3], -1)
     scores = (q.flatten(1, 2) @ k.mT).view(shape)
-    if softcap:
-        scores.mul_(scale / softcap).tanh_().mul_(softcap)
+    if options.softcap:
+        scores.mul_(options.scale / options.softcap).tanh_().mul_(options.softcap)
     else:
-        scores.mul_(scale)
+        scores.mul_(options.scale)
     if bias is not None:
         scores.add_(bias)
     if visible is not None:

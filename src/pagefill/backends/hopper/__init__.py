@@ -1,13 +1,11 @@
 """The backend for H100 and H200: CUDA C++, built just in time by NVRTC."""
 
-import functools
-
 import torch
 
 from pagefill.backends.hopper.launch import HopperKernel
 from pagefill.backends.hopper.tiling import shares_rows
 from pagefill.errors import PagefillError, refusal
-from pagefill.jit import nvrtc
+from pagefill.jit import nvrtc, recording
 from pagefill.spec.cache import dtype_name
 from pagefill.spec.problem import Problem
 
@@ -16,12 +14,9 @@ _FP8_CACHE_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
 
 
-@functools.cache
 def unavailable(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
-        return "it needs an H100 or H200, and a CUDA build of torch"
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        return f"it needs an H100 or H200, and {device} is {torch.cuda.get_device_name(device)}"
+    if (chip := recording.gpu_of(device).chip) != "sm_90":
+        return f"it needs an H100 or H200, and the chip is {chip}"
     try:
         nvrtc.version()
     except PagefillError as error:
@@ -30,8 +25,6 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def kernel_for(problem: Problem, source: Problem) -> HopperKernel:
-    require_supported(source)
-    require_supported(problem)
     return HopperKernel(problem, source)
 
 

@@ -1,27 +1,46 @@
 """A build: everything that shapes the kernel's code, and nothing that varies by batch."""
 
+import ctypes
 import functools
 from importlib import resources
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
-from pagefill.backends.base import option_words
+from pagefill.backends.gpu import Args, key_words
 from pagefill.backends.hopper import wgmma
 from pagefill.backends.hopper.tiling import Tiling, choose_tiling
 from pagefill.backends.hopper.tma import TmaLoads, choose_tma_loads
 from pagefill.jit.nvrtc import Program
+from pagefill.jit.structs import U32, Struct, cuda_source, fields, make_struct
+from pagefill.planner.plan_format import Header, Merge, Record, RowMask
 from pagefill.spec.cache import VECTOR_BYTES, dtype_name
 from pagefill.spec.problem import Problem
-from pagefill.spec.scales import ScaleKind
 from pagefill.spec.table import Form, Rule
 
 # Only written multiply-adds are fused. Copies of one expression then round alike, as `invariant` needs.
 _FLAGS = ("-std=c++20", "-default-device", "--fmad=false", "--ptxas-options=-v")
 
 
+class MapSteps(Struct):
+    """A cache's strides along its tensor map's last axis."""
+
+    page: U32
+    box: U32
+    head: U32
+
+
+_MAPS = dict.fromkeys(("k_map", "v_map"), Annotated[Any, ctypes.c_ubyte * 128, "TensorMap"])
+Arguments = make_struct(
+    "Arguments",
+    _MAPS | fields(Args) | dict.fromkeys(("k_steps", "v_steps"), MapSteps) | {"prefetched_tiles": U32},
+)
+
+
 class Build(NamedTuple):
-    """The kernel sees each field, and each of the tiling's, as a constant in capitals."""
+    """The kernel sees each field after the key, and those of the last two, as constants in capitals."""
+
+    key: str
 
     q_type: torch.dtype
     kv_type: torch.dtype
@@ -34,38 +53,15 @@ class Build(NamedTuple):
     vectorized: bool
     page_size: int
     box: int
-    """Keys a bulk copy; 0 for none."""
+    """Keys a TMA load; 0 for none."""
     adjacent_keys: bool
     """Whether each 16 bytes of a vectorized V can be copied at once."""
     v_transposed: bool
     alignment: int
 
     rule: Rule
-    causal: bool
-    windowed: bool
-    capped: bool
-    alibi: bool
-    sink_logits: bool
-    q_scale: ScaleKind
-    k_scale: ScaleKind
-    v_scale: ScaleKind
-    positive: bool
-    invariant: bool
-
+    features: Any
     tiling: Tiling
-
-    def __str__(self) -> str:
-        types = "/".join(dtype_name(dtype) for dtype in (self.q_type, self.kv_type, self.out_type))
-        words = [
-            f"hopper page_size={self.page_size} layout={'vectorized' if self.vectorized else 'linear'}",
-            f"table={self.form} q/kv/out={types} head={self.head_size}/{self.value_size} group={self.group}",
-            *option_words(self, self.positive),
-            *["v_transposed"] * self.v_transposed,
-            *["latent"] * self.tiling.latent,
-            f"tile={self.tiling.tile_rows}x{self.tiling.tile_keys}",
-            f"copies={self.box}_keys" if self.box else f"copies={self.alignment}_bytes",
-        ]
-        return " ".join(words)
 
     def program(self) -> Program:
         tiling = self.tiling
@@ -75,20 +71,20 @@ class Build(NamedTuple):
             tiling.product_width,
             tiling.product_width + 8 * tiling.fp8_loop,
         ]
-        constants = self._asdict() | tiling._asdict()
-        del constants["tiling"]
+        constants = self._asdict() | self.features._asdict() | tiling._asdict()
+        del constants["key"], constants["features"], constants["tiling"]
         lines = [f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()]
         headers = _sources() | {
             "build.cuh": "\n".join(["#pragma once", *lines]),
             "wgmma.cuh": wgmma.header(self.q_type, widths),
         }
-        return Program(str(self), headers.pop("attend.cu"), headers, _FLAGS, "sm_90a")
+        return Program(self.key, headers.pop("attend.cu"), headers, _FLAGS, "sm_90a")
 
 
 def choose_build(problem: Problem, source: Problem) -> tuple[Build, TmaLoads | None]:
-    """The build that runs `problem`, and its bulk copies. `source` is as for `kernel_for`."""
+    """The build that runs `problem`, and its TMA loads. `source` is as for `kernel_for`."""
     # A row's bits depend on the width of the key tiles, which must then depend on neither path nor addresses.
-    keys = choose_tiling(source._replace(latent=False)).tile_keys if problem.invariant else None
+    keys = choose_tiling(source._replace(latent=False)).tile_keys if problem.features.invariant else None
     tiling = choose_tiling(problem, keys)
     boxes = choose_tma_loads(problem, tiling)
     return _describe_build(problem, tiling, boxes), boxes
@@ -98,7 +94,16 @@ def _describe_build(problem: Problem, tiling: Tiling, boxes: TmaLoads | None) ->
     cache = problem.cache
     vectorized = cache.layout == "vectorized"
     chunks_are_whole = problem.adjacent_keys % (VECTOR_BYTES // cache.dtype.itemsize) == 0
+    words = [
+        "hopper",
+        *key_words(problem),
+        *["v_transposed"] * problem.v_transposed,
+        *["latent"] * tiling.latent,
+        f"tile={tiling.tile_rows}x{tiling.tile_keys}",
+        f"copies={boxes.keys}_keys" if boxes else f"copies={problem.alignment}_bytes",
+    ]
     return Build(
+        key=" ".join(words),
         q_type=problem.q_dtype,
         kv_type=cache.dtype,
         out_type=problem.out_dtype,
@@ -113,16 +118,7 @@ def _describe_build(problem: Problem, tiling: Tiling, boxes: TmaLoads | None) ->
         v_transposed=problem.v_transposed,
         alignment=problem.alignment,
         rule=problem.rule,
-        causal=problem.masking.causal,
-        windowed=problem.masking.windowed,
-        capped=problem.capped,
-        alibi=problem.alibi,
-        sink_logits=problem.sink_logits,
-        q_scale=problem.q_scale,
-        k_scale=problem.k_scale,
-        v_scale=problem.v_scale,
-        positive=problem.positive,
-        invariant=problem.invariant,
+        features=problem.features,
         tiling=tiling,
     )
 
@@ -136,4 +132,6 @@ def _literal(value: object) -> str:
 @functools.cache
 def _sources() -> dict[str, str]:
     files = (resources.files(__package__) / "csrc").iterdir()
-    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    sources = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    structs = cuda_source(Header, Record, Merge, RowMask, alignment=16), cuda_source(Arguments)
+    return sources | {"structs.cuh": "\n".join(["#pragma once", '#include "ptx.cuh"', *structs])}

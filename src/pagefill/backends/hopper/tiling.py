@@ -56,11 +56,11 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     rows = 64 if shared_rows else 128
     width = round_up(cache.value_size, 128 if shared_rows else 64)
     own_width = width // 2 if shared_rows else width
-    fp8_loop = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.v_scale == "token")
+    fp8_loop = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.features.v_scale == "token")
     wide_loop = shared_rows and not fp8_loop
     latent = wide_loop and problem.latent
     widens = cache.dtype.itemsize < q_bytes
-    plain = not (_metadata_words(problem) or problem.alibi or problem.rule in ("mask", "tree_mask"))
+    plain = not (_metadata_words(problem) or problem.features.alibi or problem.rule in ("mask", "tree_mask"))
     budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
     budget -= 16 if fp8_loop and not plain else 0
 
@@ -99,7 +99,8 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         latent=latent,
         product_width=product_width,
         # ALiBi always moves the row max.
-        lazy_max=not (fp8_loop or wide_loop or _metadata_words(problem) or problem.alibi) and stages > 2,
+        lazy_max=not (fp8_loop or wide_loop or _metadata_words(problem) or problem.features.alibi)
+        and stages > 2,
         producer_registers=32 if three else 56 if roomy else 40,
         warpgroups=3 + (three or widens),
     )
@@ -107,8 +108,8 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
 
 def _metadata_words(problem: Problem) -> int:
     """The words of smem.cuh's KeyMetadata for each key: scales and a position."""
-    positions = problem.alibi and problem.rule == "tree_mask"
-    return (problem.k_scale == "token") + (problem.v_scale == "token") + positions
+    positions = problem.features.alibi and problem.rule == "tree_mask"
+    return [problem.features.k_scale, problem.features.v_scale].count("token") + int(positions)
 
 
 def _stages(problem: Problem, rows: int, keys: int, width: int, wide_loop: bool) -> int:

@@ -5,24 +5,21 @@ import torch
 from pagefill.backends.triton import chips
 from pagefill.backends.triton.launch import TritonKernel
 from pagefill.errors import refusal
+from pagefill.jit import recording
 from pagefill.spec.problem import Problem
 
 _MAX_HEAD_SIZE, _MAX_VALUE_SIZE = 576, 512
 
 
 def unavailable(device: torch.device) -> str | None:
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return "it needs a GPU"
-    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
-        return (
-            f"it needs compute capability 8.0 or more, and {device} is {torch.cuda.get_device_name(device)}"
-        )
-    return None
+    chip = recording.gpu_of(device).chip
+    is_old = chip.startswith("sm_") and int(chip[3:]) < 80
+    return f"it needs compute capability 8.0 or more, and the chip is {chip}" if is_old else None
 
 
 def kernel_for(problem: Problem, source: Problem) -> TritonKernel:
-    require_supported(problem)
-    return TritonKernel(problem, source, *chips.of_device(problem.device))
+    chip, multiprocessors = recording.gpu_of(problem.device)
+    return TritonKernel(problem, source, chips.named(chip), multiprocessors)
 
 
 def transposes_v(problem: Problem) -> bool:

@@ -1,26 +1,19 @@
 """A build: everything that shapes the kernels' code, and nothing that varies by batch."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from pagefill.backends.triton.chips import Chip
 from pagefill.backends.triton.tiling import Tiling
+from pagefill.jit.triton_language import TYPES
+from pagefill.kv.addressing import power_of_two
 from pagefill.kv.elements import Format, format_of
 from pagefill.spec.cache import VECTOR_BYTES
 from pagefill.spec.problem import Problem
-from pagefill.spec.scales import ScaleKind
 from pagefill.spec.table import Form, Rule
-
-_TYPES = {
-    torch.float32: tl.float32,
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.float8_e4m3fn: tl.float8e4nv,
-    torch.float8_e4m3fnuz: tl.float8e4b8,
-}
 
 
 class Build(NamedTuple):
@@ -60,48 +53,57 @@ class Build(NamedTuple):
 
     rule: Rule
     causal: bool
-    windowed: bool
-    capped: bool
-    alibi: bool
-    sink_logits: bool
-    q_scale: ScaleKind
-    k_scale: ScaleKind
-    v_scale: ScaleKind
+    features: Any
     scales_late: bool
     """Whether the scores' factor is one positive number that the exponential's multiply-add can apply."""
     fast_tanh: bool
     narrow_sums: bool
     """Whether the matrix units add with fewer bits than fp32, as NVIDIA's do for FP8."""
-    invariant: bool
 
     tile_rows: int
     tile_keys: int
     edge_stages: int
 
 
+class MergeBuild(NamedTuple):
+    """The part of a build that the merge depends on. Many builds share it."""
+
+    out_type: tl.dtype
+    out_alignment: int
+    value_size: int
+    value_width: int
+    group: int
+    tile_rows: int
+
+    @classmethod
+    def of(cls, build: Build) -> "MergeBuild":
+        width = power_of_two(build.value_width * build.slices)
+        return cls(build.out_type, build.out_alignment, build.value_size, width, build.group, build.tile_rows)
+
+
 def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
-    cache, q_dtype = problem.cache, problem.q_dtype
+    cache, q_dtype, features = problem.cache, problem.q_dtype, problem.features
     dot_dtype = q_dtype if q_dtype.itemsize > 1 or q_dtype == chip.fp8 else torch.float16
     least = 32 if dot_dtype.itemsize == 1 else 16
     main_width, rest_width = _widths(cache.head_size, least)
     nvidia = chip.family != "amd"
     narrow_sums = nvidia and dot_dtype.itemsize == 1
     # Where a tile's P V is made beside the output, the two must share the registers.
-    apart = narrow_sums or (problem.v_scale == "token" and dot_dtype in (torch.float16, chip.fp8))
+    apart = narrow_sums or (features.v_scale == "token" and dot_dtype in (torch.float16, chip.fp8))
     # V's tile takes K's place in shared memory. If it is swizzled more narrowly, ptxas 12.8 makes its wgmma
     # descriptors from a register that it has yet to write. Rows of 64 elements or more are swizzled alike.
     narrowest = min(main_width, 64) if chip.family == "hopper" and dot_dtype.itemsize == 2 else least
-    value_width = min(max(_power_of_two(cache.value_size), narrowest), 128 if apart else 256)
-    numbers = problem.q_scale == "number" and problem.k_scale != "head"
+    value_width = min(max(power_of_two(cache.value_size), narrowest), 128 if apart else 256)
+    numbers = features.q_scale == "number" and features.k_scale != "head"
 
     def loaded(dtype: torch.dtype) -> tl.dtype:
-        return _TYPES[dtype] if dtype.itemsize > 1 or dtype == chip.fp8 else tl.int8
+        return TYPES[dtype] if dtype.itemsize > 1 or dtype == chip.fp8 else tl.int8
 
     return Build(
         q_type=loaded(q_dtype),
         kv_type=loaded(cache.dtype),
-        out_type=_TYPES[problem.out_dtype],
-        dot_type=_TYPES[dot_dtype],
+        out_type=TYPES[problem.out_dtype],
+        dot_type=TYPES[dot_dtype],
         kv_format=format_of(cache.dtype),
         wide_format=format_of(torch.bfloat16 if dot_dtype == torch.bfloat16 else torch.float16),
         head_size=cache.head_size,
@@ -121,31 +123,20 @@ def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
         out_alignment=problem.out_alignment,
         rule=problem.rule,
         causal=problem.masking.causal,
-        windowed=problem.masking.windowed,
-        capped=problem.capped,
-        alibi=problem.alibi,
-        sink_logits=problem.sink_logits,
-        q_scale=problem.q_scale,
-        k_scale=problem.k_scale,
-        v_scale=problem.v_scale,
-        scales_late=not problem.alibi and (problem.capped or (numbers and problem.positive)),
-        fast_tanh=problem.capped and nvidia and q_dtype != torch.float32,
+        features=features,
+        scales_late=not features.alibi and (features.softcap or (numbers and not features.any_sign)),
+        fast_tanh=features.softcap and nvidia and q_dtype != torch.float32,
         narrow_sums=narrow_sums,
-        invariant=problem.invariant,
         tile_rows=tiling.tile_rows,
         tile_keys=tiling.tile_keys,
         edge_stages=tiling.edge_stages,
     )
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def _widths(head_size: int, least: int) -> tuple[int, int]:
-    whole = max(_power_of_two(head_size), least)
+    whole = max(power_of_two(head_size), least)
     half = whole // 2
-    rest = max(_power_of_two(head_size - half), least)
+    rest = max(power_of_two(head_size - half), least)
     return (half, rest) if half >= 64 and rest < half else (whole, 0)
 
 

@@ -1,11 +1,9 @@
 """What differs from one GPU to another."""
 
-import functools
 import re
 from typing import Literal, NamedTuple
 
 import torch
-from triton.backends.compiler import GPUTarget
 
 from pagefill.errors import refusal
 
@@ -20,12 +18,6 @@ class Chip(NamedTuple):
     """The most that one program can have."""
     fp8: torch.dtype | None
     """The format that its matrix units take. Any other is widened on load."""
-
-    @property
-    def target(self) -> GPUTarget:
-        if self.family == "amd":
-            return GPUTarget("hip", self.name, 64 if self.name.startswith("gfx9") else 32)
-        return GPUTarget("cuda", int(self.name.removeprefix("sm_")), 32)
 
 
 _KIB = 1024
@@ -55,11 +47,3 @@ def named(name: str) -> Chip:
     if (found := re.fullmatch(r"sm_(\d+)", name)) and int(found[1]) >= 80:
         return CHIPS["sm_89" if int(found[1]) >= 89 else "sm_86"]._replace(name=name)
     raise refusal("chip", repr(name), f"a name such as {', '.join(CHIPS)}")
-
-
-@functools.cache
-def of_device(device: torch.device) -> tuple[Chip, int]:
-    """The chip, and how many multiprocessors it has."""
-    gpu = torch.cuda.get_device_properties(device)
-    name = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return named(name), gpu.multi_processor_count

@@ -63,5 +63,5 @@ def choose_tiling(problem: Problem, chip: Chip) -> Tiling:
 
 def _is_busy(problem: Problem) -> bool:
     """Whether the loop keeps more in registers than scores, weights and the output."""
-    keyed = "token" in (problem.k_scale, problem.v_scale)
-    return keyed or problem.alibi or problem.rule != "none" or problem.q_dtype.itemsize == 1
+    keyed = "token" in (problem.features.k_scale, problem.features.v_scale)
+    return keyed or problem.features.alibi or problem.rule != "none" or problem.q_dtype.itemsize == 1

@@ -1,58 +1,64 @@
-"""Decides which row tiles to cut, so that all workers finish together.
+"""Finds splits with which all workers finish together, by simulating the queue.
 
 Time is counted in steps. Only *long* records can keep one worker busy much after the rest, and a worker has
 time for few of them, so their passage through the queue is simulated exactly. Given a deadline, a record that
-would overrun it keeps the *head* that fits. Its *tail* is cut into pieces, for the workers that finish early.
-The deadline is the earliest at which all the pieces fit.
+would overrun it keeps the *head* that fits. Its *tail* is split into pieces, for the workers that finish
+early. The deadline is the earliest at which all the pieces fit.
 """
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import clip, constants, inline
-from pagefill.planner.stages.words import FAR
+from pagefill.jit.triton_language import clip, constants, jit
+from pagefill.kv.spans import FAR
 
 COST = constants(
     ITEM=3,  # starting and finishing an item
     MERGE=4,  # merging, after the queue is empty
-    LEAST=4,  # the shortest piece worth making
+    MIN_PIECE=4,  # the shortest piece worth making
     LONG=24,  # a long record takes more than this fraction, 1 / LONG, of the mean load
-    GAIN=32,  # cutting must save more than 1 / GAIN of the time
+    GAIN=32,  # splitting must save more than 1 / GAIN of the time
 )
 
 
-@inline
+@jit
 def tally(steps: tl.tensor, tiles: tl.tensor, least: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """How many records have at least `least` steps, and their steps in all. `steps` is sorted, downwards."""
     count = tl.zeros([], tl.int32)
     total = tl.zeros([], tl.int64)
     first = tl.zeros([], tl.int32)
     while (count == first) & (first < tiles):
-        index = first + tl.arange(0, 4096)
+        index = first + tl.arange(0, 512)
         length = tl.load(steps + index, index < tiles, other=-FAR)
         count += tl.sum((length >= least).to(tl.int32), 0)
         total += tl.sum(tl.where(length >= least, length, 0).to(tl.int64), 0)
-        first += 4096
+        first += 512
     return count, total
 
 
-@inline
+@jit
 def mean_load(load: tl.tensor, heads: tl.tensor, workers: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.cdiv(load * heads, workers), FAR // 2).to(tl.int32)
 
 
-@inline
+@jit
+def latest_useful(whole: tl.tensor) -> tl.tensor:
+    """When a split queue must be done, to be worth having in place of one that is done at `whole`."""
+    return whole - whole // COST.GAIN - COST.MERGE
+
+
+@jit
 def count_long(steps: tl.tensor, records: tl.tensor, mean: tl.tensor, parts: tl.tensor) -> tl.tensor:
     """How many of the records are long."""
     candidates = tl.where((parts > 1) & (mean < FAR // 2), records, 0)
     # Records shorter than any piece can be are better kept for the gaps that the pieces leave.
     giants, giant_steps = tally(steps, candidates, mean)
     piece = (giant_steps - giants.to(tl.int64) * mean) // tl.maximum(parts, 1)
-    least = tl.maximum(tl.maximum(mean // COST.LONG + 1 - COST.ITEM, 2 * COST.LEAST), piece.to(tl.int32))
+    least = tl.maximum(tl.maximum(mean // COST.LONG + 1 - COST.ITEM, 2 * COST.MIN_PIECE), piece.to(tl.int32))
     long, _ = tally(steps, candidates, least)
     return long
 
 
-@inline
+@jit
 def ranks(load: tl.tensor, workers: tl.tensor, WORKERS: tl.constexpr) -> tl.tensor:
     """How many workers are free before each one."""
     worker = tl.arange(0, WORKERS)
@@ -64,7 +70,7 @@ def ranks(load: tl.tensor, workers: tl.tensor, WORKERS: tl.constexpr) -> tl.tens
     return rank
 
 
-@inline
+@jit
 def deal(
     steps: tl.tensor, long: tl.tensor, heads: tl.tensor, workers: tl.tensor, WORKERS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -85,15 +91,15 @@ def deal(
     return load, last
 
 
-@inline
+@jit
 def tails(deadline: tl.tensor, load: tl.tensor, length: tl.tensor) -> tl.tensor:
     """The steps that each worker's last record must lose. `length` is 0 if another worker speaks for it."""
     return tl.where(
-        (load > deadline) & (length > 0), clip(load - deadline, COST.LEAST, length - COST.LEAST), 0
+        (load > deadline) & (length > 0), clip(load - deadline, COST.MIN_PIECE, length - COST.MIN_PIECE), 0
     )
 
 
-@inline
+@jit
 def piece_length(
     deadline: tl.tensor,
     load: tl.tensor,
@@ -114,14 +120,14 @@ def piece_length(
     size = tl.maximum(piece, 1)[:, None]
     pieces = tl.sum(tl.minimum(tl.cdiv(tail[None, :], size), parts + 1), 1)
     places = tl.sum(tl.minimum(idle[None, :] // (size + COST.ITEM), parts * heads), 1)
-    works = (piece >= COST.LEAST) & (pieces + tl.sum((tail > 0).to(tl.int32), 0) <= parts)
+    works = (piece >= COST.MIN_PIECE) & (pieces + tl.sum((tail > 0).to(tl.int32), 0) <= parts)
     works &= (pieces * heads <= places) & (mean + pieces * heads * COST.ITEM // workers <= deadline)
-    works &= tl.max(tl.where(length > 0, load - tail, 0), 0) <= deadline + COST.LEAST
+    works &= tl.max(tl.where(length > 0, load - tail, 0), 0) <= deadline + COST.MIN_PIECE
     return tl.max(tl.where(works, piece, 0), 0)
 
 
-@inline
-def cut_late_records(
+@jit
+def split_late_records(
     steps: tl.tensor,
     long: tl.tensor,
     mean: tl.tensor,
@@ -130,7 +136,7 @@ def cut_late_records(
     parts: tl.tensor,
     WORKERS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each worker: a record, the steps of its tail, and the tail's pieces, 0 if it is not to be cut."""
+    """For each worker: a record, the steps of its tail, and the tail's pieces, 0 if it is not to be split."""
     load, last = deal(steps, long, heads, workers, WORKERS)
     # No item starts after the mean load, so a late one is its worker's last. A record ends with its last.
     record = last // heads
@@ -140,7 +146,7 @@ def cut_late_records(
     # Bisect between a deadline that is too early and the last that is worth having.
     whole = tl.max(tl.where(last >= 0, load, 0), 0)
     early = mean + mean // (4 * COST.GAIN)
-    late = whole - whole // COST.GAIN - COST.MERGE
+    late = latest_useful(whole)
     deadline = whole
     piece = tl.zeros([], tl.int32)
     while late - early > early // (4 * COST.GAIN):

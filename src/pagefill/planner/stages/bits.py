@@ -2,46 +2,39 @@
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import kernel, read_flags, within
-from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, ROW_MASK, RULE
+from pagefill.jit.triton_language import jit, read_flags, within
+from pagefill.kv.spans import FAR
+from pagefill.planner.stages.args import EXTENT, REQUEST, ROW_MASK, RULE, Args, wide, words_at
 
 
-@kernel
-def pack_bits(
-    plan: tl.tensor,
-    requests: tl.tensor,
-    extents: tl.tensor,
-    row_masks_at: tl.int32,
-    bits_at: tl.int32,
-    rule: tl.int32,
-    flags: tl.int64,
-    stride: tl.int64,
-    left: tl.int32,
-    right: tl.int32,
-    sinks: tl.int32,
-    WORDS: tl.constexpr,
-) -> None:
-    """The programs along axis 1 share the row of the token along axis 0."""
-    token = tl.program_id(0).to(tl.int64)
-    row_masks = plan + row_masks_at
+@jit
+def pack_bits(a: Args, B: tl.constexpr) -> None:
+    """Several programs may share a token's row."""
+    token, sharer, sharers = (
+        tl.program_id(0) % a.tokens,
+        tl.program_id(0) // a.tokens,
+        tl.num_programs(0) // a.tokens,
+    )
+    _, left, right, sinks = a.rule.masking
+    row_masks = words_at(a, a.layout.row_masks_at)
     row_mask = row_masks + token * ROW_MASK.WORDS
-    extent = extents + token * EXTENT.WORDS
-    request = requests + tl.load(extent + EXTENT.REQUEST).to(tl.int64) * REQUEST.WORDS
+    extent = words_at(a, a.layout.extents_at) + token * EXTENT.WORDS
+    request = words_at(a, a.layout.requests_at) + tl.load(extent + EXTENT.REQUEST) * REQUEST.WORDS
     q_start = tl.load(request + REQUEST.Q_START)
-    q_len = tl.load(request + REQUEST.Q_LEN).to(tl.int32)
-    kv_len = tl.load(request + REQUEST.KV_LEN).to(tl.int32)
+    q_len = tl.load(request + REQUEST.Q_LEN)
+    kv_len = tl.load(request + REQUEST.KV_LEN)
     position = tl.load(row_mask + ROW_MASK.POSITION)
     unmasked_start = tl.load(extent + EXTENT.UNMASKED_START)
-    words = plan + bits_at + tl.load(row_mask + ROW_MASK.OFFSET)
+    words = words_at(a, a.layout.bits_at) + tl.load(row_mask + ROW_MASK.OFFSET)
 
-    tree = rule == RULE.TREE_MASK
+    tree = a.rule.kind == RULE.TREE_MASK
     first_key = tl.where(tree, kv_len - q_len, 0)  # the key of the row's first flag
-    row = tl.load(request + REQUEST.MASK) + (token - q_start) * (kv_len - first_key)
-    word_start = tl.load(row_mask + ROW_MASK.WORD_START) + tl.program_id(1) * WORDS
+    row = tl.load(wide(request + REQUEST.MASK)) + (token - q_start).to(tl.int64) * (kv_len - first_key)
+    word_start = tl.load(row_mask + ROW_MASK.WORD_START) + sharer * B.words
     word_stop = tl.load(row_mask + ROW_MASK.WORD_STOP)
     bit = tl.arange(0, 32)[None, :]
-    for first in range(word_start, word_stop, tl.num_programs(1) * WORDS):
-        word = first + tl.arange(0, WORDS)
+    for first in range(word_start, word_stop, sharers * B.words):
+        word = first + tl.arange(0, B.words)
         key = word[:, None] * 32 + bit
         exists = within(key, first_key, kv_len)
         index = (key - first_key).to(tl.int64)
@@ -50,7 +43,7 @@ def pack_bits(
         )
         at = tl.where(tree, node, key)
         near = within(at, position - left, position + 1 + right) | ((at < sinks) & (sinks > 0))
-        seen = read_flags(flags, (row + index) * stride, exists & near)
+        seen = read_flags(a.rule.data, row + index, exists & near)
         tl.store(words + word, tl.sum(seen.to(tl.int32) << bit, 1), word < word_stop)
 
         beyond = seen & (key >= sinks)

@@ -7,7 +7,7 @@ traffic saved is power, which limits long prefill.
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import constants, inline
+from pagefill.jit.triton_language import constants, jit
 from pagefill.planner.stages.balance import COST, tally
 
 SHARING = constants(
@@ -15,19 +15,19 @@ SHARING = constants(
 )
 
 
-@inline
+@jit
 def count_by_head(
     steps: tl.tensor,
     records: tl.tensor,
-    uncut: tl.tensor,
+    unsplit: tl.tensor,
     request_tiles: tl.tensor,
     mean: tl.tensor,
     heads: tl.tensor,
 ) -> tl.tensor:
-    """None of the first `uncut` of the `records` is cut. The longest one's request has `request_tiles`."""
+    """The first `unsplit` of the `records` are whole. The longest one's request has `request_tiles`."""
     # The last head's long records start late, so lengths may differ only by what half of that head's own load
-    # can level. Cuts were made to fit the workers' loads, which must then move by less than a cut gains.
-    spread = mean // tl.where(uncut < records, COST.GAIN, 2 * heads)
-    candidates = tl.where(request_tiles >= SHARING.TILES, uncut, 0)
+    # can level. Splits were made to fit the workers' loads, which must then move by less than those gain.
+    spread = mean // tl.where(unsplit < records, COST.GAIN, 2 * heads)
+    candidates = tl.where(request_tiles >= SHARING.TILES, unsplit, 0)
     count, _ = tally(steps, candidates, tl.load(steps) - spread)
     return count

@@ -1,108 +1,131 @@
-"""Writes the header, merges and records: long ones, the pieces of their tails, short ones, the decode queue.
-
-Every program makes the same decisions for itself, which saves a launch, and writes its share of the records.
-"""
+"""Writes the header, merges and records: long ones, pieces of their tails, short ones, the decode queue."""
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import kernel
-from pagefill.planner.stages.balance import COST, count_long, cut_late_records, mean_load, tally
+from pagefill.jit.triton_language import jit, pointer
+from pagefill.planner import plan_format
+from pagefill.planner.stages.args import HEADER, MERGE, RECORD, Args, last_at_most, words_at
+from pagefill.planner.stages.balance import COST, mean_load, tally
 from pagefill.planner.stages.decode_queue import survey_decodes
 from pagefill.planner.stages.head_order import count_by_head
-from pagefill.planner.stages.words import HEADER, MERGE, RECORD
+from pagefill.planner.stages.splits import Splits, choose_splits
+
+WHOLE = tl.constexpr(plan_format.WHOLE)
+MAX_CHECKERS = tl.constexpr(plan_format.MAX_CHECKERS)
 
 
-@kernel
-def write_queue(
-    plan: tl.tensor,
-    drafts: tl.tensor,
-    steps: tl.tensor,  # of the drafts, in `order`; less FAR for those that are not in the main queue
-    order: tl.tensor,
-    tiles: tl.int32,
-    max_parts: tl.int32,
-    merges_at: tl.int32,
-    row_masks_at: tl.int32,
-    bits_at: tl.int32,
-    heads: tl.int32,
-    group: tl.int32,
-    tile_rows: tl.int32,
-    workers: tl.int32,
-    WORKERS: tl.constexpr,
-    BLOCK: tl.constexpr,
+@jit
+def write_queue(a: Args, B: tl.constexpr) -> None:
+    plan, steps = pointer(a.plan, tl.int32, 16), pointer(a.sorted, tl.int32, 4)
+    main, main_steps = tally(steps, a.layout.tiles, 1)
+    main_load = main_steps + main.to(tl.int64) * COST.ITEM
+    decodes, decode_load, decode_workers = survey_decodes(a, steps, main, main_load)
+    workers = a.workers - decode_workers
+    mean = mean_load(main_load, a.heads, workers)
+    if decodes > 0:
+        mean = tl.maximum(mean, mean_load(main_load + decode_load, a.heads, a.workers))
+    splits = choose_splits(a, steps, main, main_steps, mean, workers, B)
+
+    merges, added, merge_rows, unsplit = main * 0, main * 0, main * 0, main
+    if splits.long > 0:
+        merges, added, merge_rows = write_merges(a, splits)
+        unsplit = tl.min(tl.where(splits.pieces > 0, splits.place, main), 0)
+    for first in range(0, main + decodes, B.block):
+        place = first + tl.arange(0, B.block)
+        wanted = place < main + decodes
+        draft = draft_of(a, tile_at(a, place, wanted))
+        place += tl.where(place < splits.long, 0, added)
+        write_record(a, place, draft, 0, tl.load(draft + RECORD.STEPS, wanted), WHOLE, 0, wanted)
+    if merges > 0:
+        tl.debug_barrier()
+        write_parts(a, merges, merges + added, splits.long, B)
+
+    longest = draft_of(a, tile_at(a, 0, main > 0))
+    request_tiles = tl.load(longest + RECORD.Q_LEN, main > 0, other=0) * a.group // a.tile_rows
+    tl.store(plan + HEADER.BY_HEAD, count_by_head(steps, main, unsplit, request_tiles, mean, a.heads))
+    tl.store(plan + HEADER.RECORDS, main + decodes + added)
+    tl.store(plan + HEADER.MERGES, merges)
+    tl.store(plan + HEADER.MERGE_ROWS, merge_rows)
+    tl.store(plan + HEADER.DECODE_RECORDS, decodes)
+    tl.store(plan + HEADER.DECODE_WORKERS, decode_workers)
+    tl.store(plan + HEADER.MERGES_AT, a.layout.merges_at)
+    tl.store(plan + HEADER.FAULTS_AT, a.layout.faults_at)
+    tl.store(plan + HEADER.ROW_MASKS_AT, a.layout.row_masks_at)
+    tl.store(plan + HEADER.BITS_AT, a.layout.bits_at)
+    tl.store(plan + HEADER.SHARES, a.checks.shares)
+    tl.store(plan + HEADER.COUNTERS + tl.arange(0, HEADER.CHECKER_FAULTS - HEADER.COUNTERS), 0)
+    checker = tl.arange(0, MAX_CHECKERS)
+    tl.store(
+        pointer(a.plan, tl.int8, 16) + 4 * HEADER.CHECKER_FAULTS + checker, 0, checker >= a.checks.checkers
+    )
+
+
+@jit
+def tile_at(a: Args, place: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(pointer(a.order, tl.int64, 8) + place, wanted, other=0).to(tl.int32)
+
+
+@jit
+def draft_of(a: Args, tile: tl.tensor) -> tl.tensor:
+    return words_at(a, a.layout.drafts_at) + tile * RECORD.WORDS
+
+
+@jit
+def write_record(
+    a: Args,
+    place: tl.tensor,
+    draft: tl.tensor,
+    first_step: tl.tensor,
+    steps: tl.tensor,
+    part: tl.tensor,
+    merge: tl.tensor,
+    wanted: tl.tensor,
 ) -> None:
-    main, main_load = tally(steps, tiles, 1)
-    main_load += main.to(tl.int64) * COST.ITEM
-    side, decode_load, decode_workers = survey_decodes(steps, tiles, main, main_load, workers)
-    records = main + side
+    record = pointer(a.plan, tl.int32, 16) + HEADER.WORDS + place * RECORD.WORDS
+    word = RECORD.Q_START + tl.arange(0, RECORD.WORDS - RECORD.Q_START)[None, :]
+    tl.store(record[:, None] + word, tl.load(draft[:, None] + word, wanted[:, None]), wanted[:, None])
+    tl.store(record + RECORD.FIRST_STEP, first_step, wanted)
+    tl.store(record + RECORD.STEPS, steps, wanted)
+    tl.store(record + RECORD.PART, part, wanted)
+    tl.store(record + RECORD.MERGE, merge, wanted)
 
-    main_workers = workers - decode_workers
-    mean = mean_load(main_load + decode_load, heads, workers)
-    mean = tl.maximum(mean, mean_load(main_load, heads, main_workers))
-    long = count_long(steps, main, mean, max_parts)
-    late, tail, pieces = cut_late_records(steps, long, mean, heads, main_workers, max_parts, WORKERS)
 
-    cut = pieces > 0
-    parts = tl.where(cut, pieces + 1, 0)
-    merge = tl.cumsum(cut.to(tl.int32), 0) - 1
-    part_stop = tl.cumsum(parts, 0)
-    added = tl.sum(pieces, 0)
-    merges = tl.sum(cut.to(tl.int32), 0)
+@jit
+def write_merges(a: Args, splits: Splits) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns how many there are, how many records they add, and the most real rows that one has."""
+    split = splits.pieces > 0
+    tile = tile_at(a, splits.place, split)
+    draft = draft_of(a, tile)
+    q_len, first_row = tl.load(draft + RECORD.Q_LEN, split, 0), tl.load(draft + RECORD.FIRST_ROW, split, 0)
+    both = tl.where(split, 1 << 16 | splits.pieces + 1, 0)  # merges and parts, counted at once
+    before, total = tl.cumsum(both, 0) - both, tl.sum(both, 0)
+    merge = words_at(a, a.layout.merges_at) + (before >> 16) * MERGE.WORDS
+    tl.store(merge + MERGE.Q_START, tl.load(draft + RECORD.Q_START, split), split)
+    tl.store(merge + MERGE.Q_LEN, q_len, split)
+    tl.store(merge + MERGE.FIRST_ROW, first_row, split)
+    tl.store(merge + MERGE.FIRST_PART, before & 0xFFFF, split)
+    tl.store(merge + MERGE.PARTS, splits.pieces + 1, split)
+    tl.store(merge + MERGE.TILE, tile, split)
+    tl.store(merge + MERGE.PLACE, splits.place, split)
+    tl.store(merge + MERGE.TAIL, splits.tail, split)
+    rows = tl.minimum(tl.max(q_len * a.group - first_row, 0), a.tile_rows)
+    return total >> 16, (total & 0xFFFF) - (total >> 16), rows
 
-    if tl.program_id(0) == 0:
-        tl.store(plan + HEADER.RECORDS, records + added)
-        tl.store(plan + HEADER.MERGES, merges)
-        tl.store(plan + HEADER.MERGES_AT, merges_at)
-        tl.store(plan + HEADER.ROW_MASKS_AT, row_masks_at)
-        tl.store(plan + HEADER.BITS_AT, bits_at)
-        tl.store(plan + HEADER.DECODE_RECORDS, side)
-        tl.store(plan + HEADER.DECODE_WORKERS, decode_workers)
-        longest = drafts + tl.load(order) * RECORD.WORDS
-        request_tiles = tl.load(longest + RECORD.Q_LEN, main > 0, other=0) * group // tile_rows
-        uncut = tl.min(tl.where(cut, late, main), 0)
-        tl.store(plan + HEADER.BY_HEAD, count_by_head(steps, main, uncut, request_tiles, mean, heads))
-        source = drafts + tl.load(order + late, cut, other=0) * RECORD.WORDS
-        target = plan + merges_at + merge * MERGE.WORDS
-        tl.store(target + MERGE.Q_START, tl.load(source + RECORD.Q_START, cut), cut)
-        tl.store(target + MERGE.Q_LEN, tl.load(source + RECORD.Q_LEN, cut), cut)
-        tl.store(target + MERGE.FIRST_ROW, tl.load(source + RECORD.FIRST_ROW, cut), cut)
-        tl.store(target + MERGE.FIRST_PART, part_stop - parts, cut)
-        tl.store(target + MERGE.PARTS, parts, cut)
 
-    # Jobs below `records` copy a record that stays whole. The others each write a part.
-    word = tl.arange(0, 32)[None, :]
-    for first in range(tl.program_id(0) * BLOCK, records + added + merges, tl.num_programs(0) * BLOCK):
-        job = first + tl.arange(0, BLOCK)
-        part = job - records
-        whole = part < 0
-        owner = tl.zeros([BLOCK], tl.int32)
-        wanted = job < records + added + merges
-        for others in range(0, tl.where(merges > 0, workers, 0), 16):
-            other = others + tl.arange(0, 16)
-            owner += tl.sum((tl.gather(part_stop, other, 0)[:, None] <= part[None, :]).to(tl.int32), 0)
-            replaced = tl.gather(tl.where(cut, late, -1), other, 0)[:, None] == job[None, :]
-            wanted &= tl.sum(replaced.to(tl.int32), 0) == 0
-        owner = tl.where(wanted, owner, 0)
-        record = tl.where(whole, job, tl.gather(late, owner, 0))
-        its_merge = tl.gather(merge, owner, 0)
-        its_tail = tl.gather(tail, owner, 0)
-        its_pieces = tl.maximum(tl.gather(pieces, owner, 0), 1)
+@jit
+def write_parts(a: Args, merges: tl.tensor, parts: tl.tensor, long: tl.tensor, B: tl.constexpr) -> None:
+    """A split tile's head takes its whole record's place, and its tail's pieces follow the `long` ones."""
+    listed = words_at(a, a.layout.merges_at)
+    for first in range(0, parts, B.block):
+        part = first + tl.arange(0, B.block)
+        number = last_at_most(listed + MERGE.FIRST_PART, MERGE.WORDS, part, part * 0, merges, merges - 1)
+        merge = listed + number * MERGE.WORDS
+        draft, tail = draft_of(a, tl.load(merge + MERGE.TILE)), tl.load(merge + MERGE.TAIL)
+        head, pieces = tl.load(draft + RECORD.STEPS) - tail, tl.load(merge + MERGE.PARTS) - 1
 
         # Piece -1 is the head. The first `spare` pieces take a step more than the others.
-        piece = part - tl.gather(part_stop - parts, owner, 0) - 1
-        head = tl.load(steps + record, wanted, other=0) - its_tail
-        spare = its_tail % its_pieces
-        size = its_tail // its_pieces
+        piece, size, spare = part - tl.load(merge + MERGE.FIRST_PART) - 1, tail // pieces, tail % pieces
         first_step = tl.where(piece < 0, 0, head + piece * size + tl.minimum(piece, spare))
-        length = tl.where(piece < 0, head, size + (piece < spare).to(tl.int32))
-        place = tl.where(piece < 0, record, long + part - its_merge - 1)
-        place = tl.where(whole, tl.where(job < long, job, job + added), place)
-
-        copied = wanted[:, None] & (word < RECORD.BASE + 2)
-        draft = drafts + tl.load(order + record, wanted, other=0) * RECORD.WORDS
-        words = tl.load(draft[:, None] + word, copied)
-        changed = tl.where(word == RECORD.FIRST_STEP, first_step[:, None], words)
-        changed = tl.where(word == RECORD.STEPS, length[:, None], changed)
-        changed = tl.where(word == RECORD.PART, part[:, None], changed)
-        changed = tl.where(word == RECORD.MERGE, its_merge[:, None], changed)
-        words = tl.where(whole[:, None], words, changed)
-        tl.store(plan + HEADER.WORDS + place[:, None] * RECORD.WORDS + word, words, copied)
+        steps = tl.where(piece < 0, head, size + (piece < spare).to(tl.int32))
+        place = tl.where(piece < 0, tl.load(merge + MERGE.PLACE), long + part - number - 1)
+        write_record(a, place, draft, first_step, steps, part, number, part < parts)

@@ -2,25 +2,21 @@
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import clip, inline
+from pagefill.jit.structs import Struct
+from pagefill.jit.triton_language import clip, jit
 
 
-@inline
+@jit
 def seen_by_any(
-    first: tl.tensor,
-    last: tl.tensor,
-    kv_len: tl.tensor,
-    causal: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    sinks: tl.tensor,
+    first: tl.tensor, last: tl.tensor, kv_len: tl.tensor, masking: Struct
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Without a rule, the queries at `first` to `last` see keys [0, sink_stop) and [start, stop)."""
-    limit = tl.where(causal != 0, clip(last + 1, 0, kv_len), kv_len)
-    return tl.minimum(sinks, limit), tl.maximum(first - left, 0), tl.minimum(last + 1 + right, limit)
+    limit = tl.where(masking.causal != 0, clip(last + 1, 0, kv_len), kv_len)
+    start, stop = tl.maximum(first - masking.left, 0), tl.minimum(last + 1 + masking.right, limit)
+    return tl.minimum(masking.sink_tokens, limit), start, stop
 
 
-@inline
+@jit
 def join_sinks(
     sink_start: tl.tensor, sink_stop: tl.tensor, start: tl.tensor, stop: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -29,13 +25,13 @@ def join_sinks(
     return tl.where(touch, sink_start, start), tl.where(touch, tl.maximum(stop, sink_stop), stop)
 
 
-@inline
+@jit
 def tidy(start: tl.tensor, stop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The same range, but (0, 0) if it is empty."""
     return tl.where(start < stop, start, 0), tl.where(start < stop, stop, 0)
 
 
-@inline
+@jit
 def walk(
     sink_stop: tl.tensor, start: tl.tensor, stop: tl.tensor, width: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

@@ -2,40 +2,33 @@
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import clip, inline, kernel, read, read_flags
+from pagefill.jit.triton_language import clip, jit, read_at, read_flags
+from pagefill.kv.spans import FAR
+from pagefill.planner.stages.args import EXTENT, REQUEST, ROW_MASK, RULE, Args, last_at_most, wide, words_at
 from pagefill.planner.stages.ranges import join_sinks, tidy
-from pagefill.planner.stages.words import EXTENT, FAR, REQUEST, ROW_MASK, RULE, find_request
 
 
-@inline
-def count_flags(flags: tl.tensor, stride: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+@jit
+def count_flags(a: Args, start: tl.tensor, length: tl.tensor) -> tl.tensor:
     total = tl.zeros_like(length)
     for first in range(0, tl.max(length, 0), 128):
         index = first + tl.arange(0, 128)[None, :]
-        row = read_flags(flags, (start[:, None] + index) * stride, index < length[:, None])
+        row = read_flags(a.rule.data, start[:, None] + index, index < length[:, None])
         total += tl.sum(row.to(tl.int32), 1)
     return total
 
 
-@kernel
-def describe_row_masks(
-    plan: tl.tensor,
-    requests: tl.tensor,
-    extents: tl.tensor,
-    count: tl.int32,
-    tokens: tl.int32,
-    row_masks_at: tl.int32,
-    rule: tl.int32,
-    data: tl.int64,
-    data_stride: tl.int64,
-    data_row_stride: tl.int64,
-    left: tl.int32,
-    right: tl.int32,
-    sinks: tl.int32,
-    BLOCK: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    b = find_request(requests, count, REQUEST.Q_START, token)
+@jit
+def describe_row_masks(a: Args, B: tl.constexpr) -> None:
+    count, requests, rule, data = (
+        a.table.requests,
+        words_at(a, a.layout.requests_at),
+        a.rule.kind,
+        a.rule.data,
+    )
+    _, left, right, sinks = a.rule.masking
+    token = tl.program_id(0).to(tl.int64) * B.tokens + tl.arange(0, B.tokens)
+    b = last_at_most(requests + REQUEST.Q_START, REQUEST.WORDS, token, token * 0, count + 1, count)
     request = requests + b * REQUEST.WORDS
     q_len = tl.load(request + REQUEST.Q_LEN)
     kv_len = tl.load(request + REQUEST.KV_LEN)
@@ -46,13 +39,13 @@ def describe_row_masks(
     ranged = sound & (rule == RULE.KEY_RANGES)
 
     prefix = kv_len - q_len
-    row = tl.load(request + REQUEST.MASK) + i * tl.where(tree, q_len, kv_len)
-    depth = count_flags(data, data_stride, row, tl.where(tree, q_len, 0)) - 1
+    row = tl.load(wide(request + REQUEST.MASK)) + i * tl.where(tree, q_len, kv_len)
+    depth = count_flags(a, row, tl.where(tree, q_len, 0)) - 1
     position = tl.where(sound, prefix + tl.where(tree, depth, i), 0)
 
     # The rule's own range. A mask has none, but counts as unmasked throughout until `bits` finds a hole.
-    rule_start = clip(read(data, token * data_row_stride, ranged), 0, kv_len)
-    rule_stop = read(data, token * data_row_stride + data_stride, ranged)
+    rule_start = clip(read_at(data, token * a.rule.row_stride, ranged), 0, kv_len)
+    rule_stop = read_at(data, token * a.rule.row_stride + data.stride, ranged)
     rule_stop = clip(tl.where(tree, prefix, tl.where(masked, kv_len, rule_stop)), 0, kv_len)
     start, stop = tidy(tl.maximum(rule_start, position - left), tl.minimum(rule_stop, position + 1 + right))
     sink_start, sink_stop = tidy(rule_start, tl.minimum(rule_stop, sinks))
@@ -64,8 +57,8 @@ def describe_row_masks(
     word_stop = tl.where(tree | masked, tl.cdiv(kv_len, 32), 0)
     offset = tl.where(tree | masked, row // 32 + 2 * token - word_start, 0)
 
-    kept = token < tokens
-    row_mask = plan + row_masks_at + token * ROW_MASK.WORDS
+    kept = token < a.tokens
+    row_mask = words_at(a, a.layout.row_masks_at) + token * ROW_MASK.WORDS
     tl.store(row_mask + ROW_MASK.POSITION, position, kept)
     tl.store(row_mask + ROW_MASK.START, start, kept)
     tl.store(row_mask + ROW_MASK.STOP, stop, kept)
@@ -74,7 +67,7 @@ def describe_row_masks(
     tl.store(row_mask + ROW_MASK.WORD_START, word_start, kept)
     tl.store(row_mask + ROW_MASK.WORD_STOP, word_stop, kept)
     tl.store(row_mask + ROW_MASK.OFFSET, offset, kept)
-    extent = extents + token * EXTENT.WORDS
+    extent = words_at(a, a.layout.extents_at) + token * EXTENT.WORDS
     tl.store(extent + EXTENT.REQUEST, b, kept)
     tl.store(extent + EXTENT.SINK_STOP, sink_stop, kept)
     tl.store(extent + EXTENT.START, tl.where(start < stop, start, FAR), kept)

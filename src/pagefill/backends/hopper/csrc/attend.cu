@@ -5,6 +5,7 @@
 #include "mainloop_fp8.cuh"
 #include "mainloop_wide.cuh"
 #include "merge.cuh"
+#include "prefetch.cuh"
 #include "producer.cuh"
 
 using Mainloop = Choose<FP8_LOOP, MainloopFp8, Choose<WIDE_LOOP, MainloopWide, Mainloop16Bit>>;
@@ -24,17 +25,14 @@ DEVICE int consume(const Args& a, ConsumerId id) {
   return mainloop.item_index;
 }
 
-// The last block to leave makes the counters ready for the next launch.
-DEVICE void leave(Counters& counters) {
-  if (atomicAdd(&counters.blocks_done, 1) == gridDim.x - 1) counters = {};
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Args a) {
   if (BOX && threadIdx.x == 32) {
     prefetch_tensor_map(a.k_map);
     prefetch_tensor_map(a.v_map);
   }
   init_shared();
+  if (const int ahead = uniform(threadIdx.x / 32) - 4; BOX && 0 <= ahead && ahead < a.prefetched_tiles) prefetch_tile(a, ahead);
+  __syncwarp();
   wait_for_previous_kernel();
   allow_next_kernel();
 
@@ -42,13 +40,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   if (warpgroup == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
     produce(a);
+    const bool counts = threadIdx.x == 0 && !has_merges(a);
+    reset_if_last(counts, a, count_block(counts, a));
   } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
     shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
     widen_tiles();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     const int items = consume(a, ConsumerId{warpgroup - 1});
-    if constexpr (!INVARIANT) merge_splits(a, items);
-    if (threadIdx.x == 128) leave(*a.counters);
+    if (has_merges(a)) merge_splits(a, items);
   }
 }

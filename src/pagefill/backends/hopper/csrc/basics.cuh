@@ -10,6 +10,7 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+#define WORD_OF(Struct, field) (__INTADDR__(&((Struct*)0)->field) / 4)
 
 enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2 };
 enum TableForm { BLOCK_TABLE, PAGE_LIST, TOKEN_TABLE, VARLEN };
@@ -25,6 +26,8 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 template <bool CONDITION, class Yes, class No> struct Choice { using Result = Yes; };
 template <class Yes, class No> struct Choice<false, Yes, No> { using Result = No; };
 template <bool CONDITION, class Yes, class No> using Choose = typename Choice<CONDITION, Yes, No>::Result;
+
+template <class T, int LENGTH> using Array = T[LENGTH];
 
 constexpr float LOG2E = 1.4426950408889634f, LN2 = 0.6931471805599453f;
 DEVICE float minus_infinity() { return __int_as_float(0xff800000); }

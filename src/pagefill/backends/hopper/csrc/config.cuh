@@ -30,6 +30,9 @@ constexpr bool V_LAGS_K = !FP8_LOOP && !WIDE_LOOP;  // a V tile is used with the
 // one tile. Not for fp16: a model's first key often scores far above the rest, and would overflow P every time.
 constexpr bool LAST_TILE_FIRST = LAZY_MAX && Q_IN_REGISTERS && Q_TYPE == BFLOAT16 && !INVARIANT;
 
+constexpr bool CAUSAL = !NOT_CAUSAL && RULE == NONE;
+constexpr bool MAX_ALWAYS_MOVES = ALIBI;  // its bias rises from tile to tile
+
 constexpr bool K_SCALE_PER_KEY = K_SCALE == TOKEN, V_SCALE_PER_KEY = V_SCALE == TOKEN;
 constexpr bool POSITION_PER_KEY = ALIBI && RULE == TREE_MASK;
 constexpr bool HAS_METADATA = K_SCALE_PER_KEY || V_SCALE_PER_KEY || POSITION_PER_KEY;

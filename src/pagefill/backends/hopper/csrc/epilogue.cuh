@@ -33,16 +33,16 @@ DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragm
     float row_max = softmax.row_max[r];
     float row_sum = quad_sum(softmax.row_sum[r]);
     float norm = a.value_factor;
-    if constexpr (V_SCALE == HEAD) norm = __ldg(a.v_scale.at(0, 0, item.head));
+    if constexpr (V_SCALE == HEAD) norm = __ldg(number_at(a.options.v_scale, 0, 0, item.head));
     if constexpr (SINK_LOGITS) {  // a key with no value, which only the first split has
-      const float sink = LOG2E * load_if(item.first_step == 0, a.sink_logits + row.q_head, minus_infinity());
+      const float sink = LOG2E * load_if(item.first_step == 0, number_at(a.options.sink_logits, 0, 0, row.q_head), minus_infinity());
       const float new_max = fmaxf(row_max, sink);
       const float correction = exp2_fast(row_max - new_max);
       row_sum = fmaf(row_sum, correction, exp2_fast(sink - new_max));
       norm *= correction;
       row_max = new_max;
     }
-    row_sum = split == FLAGGED ? not_a_number() : row_sum;
+    row_sum = item.flagged ? not_a_number() : row_sum;
     norm = row_sum == 0 ? 0 : norm * reciprocal(row_sum);
     const u32 lse = __float_as_uint((row_max + log2_fast(row_sum)) * LN2);
 
@@ -51,7 +51,7 @@ DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragm
       store_row<FLOAT32>(row.real, reinterpret_cast<char*>(a.partial_out + index * VALUE_SIZE), o, r, norm, id);
       store_if(row.real && keeps_lse, a.partial_lse + index, lse);
     } else {
-      store_row<OUT_TYPE>(row.real, a.out.data + a.out.offset(row), o, r, norm, id);
+      store_row<OUT_TYPE>(row.real, a.out.data + offset_of(a.out, row), o, r, norm, id);
       store_if(row.real && keeps_lse && a.lse != nullptr, a.lse_of(row), lse);
     }
   }

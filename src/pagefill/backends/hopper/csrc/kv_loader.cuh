@@ -12,7 +12,7 @@ struct Keys {
   static constexpr int TMA_BYTES = Stored::BYTES;
 
   static DEVICE void tma_load(const Args& a, u32 tile, const KeyLocation& location, u32 barrier) {
-    tma_load_tile<Stored>(tile, a.k_map, location.coordinate(a, a.k), barrier);
+    tma_load_tile<Stored>(tile, a.k_map, location.coordinate(a, a.k_steps), barrier);
   }
   static DEVICE void copy(const Args& a, u32 tile, const KeyLocation& location) {
     const i64 offset = location.offset(a.k, location.page(a), location.row() * (VECTORIZED ? 16 : a.k.row));
@@ -36,7 +36,7 @@ struct Values {
   }
   static DEVICE void tma_load(const Args& a, u32 tile, const KeyLocation& location, u32 barrier) {
     if constexpr (V_TRANSPOSED) tma_load_transposed_v<Stored>(tile, a.v.data, offset(a, location), barrier);
-    else tma_load_tile<Stored>(tile, a.v_map, location.coordinate(a, a.v), barrier);
+    else tma_load_tile<Stored>(tile, a.v_map, location.coordinate(a, a.v_steps), barrier);
   }
   static DEVICE void copy(const Args& a, u32 tile, const KeyLocation& location) {
     if constexpr (VECTORIZED || V_TRANSPOSED) copy_channels<Stored>(tile, a.v.data, offset(a, location));

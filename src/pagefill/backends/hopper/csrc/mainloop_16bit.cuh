@@ -16,13 +16,15 @@ struct Mainloop16Bit : Consumer {
   // p = 2^(S - row_max). Returns this thread's share of the tile's row sum.
   // `p` is not free until the pending P V has ended, so as many exponentials as take that long come first. Then
   // `wait_for_pv(their sum)` is called, and the rounding hides among the other exponentials.
-  template <int N, class Wait>
+  template <bool TOOK_MAX, int N, class Wait>
   DEVICE PerRow compute_p(float (&s)[N], Wait wait_for_pv) {
     constexpr int DURING_PV = min_of(TILE_KEYS / 2, round_up(TILE_KEYS * OWN_WIDTH / 600, 4));
-    exponentiate<0, DURING_PV>(s, scores.multiplier(a), softmax.row_max);
+    PerRow multiplier = scores.multiplier(a), row_max = softmax.row_max;
+    if constexpr (TOOK_MAX && !ALIBI) bound_rounding(multiplier, row_max);
+    exponentiate<0, DURING_PV>(s, multiplier, row_max);
     const PerRow sum_so_far = thread_sum<DURING_PV>(s);
     wait_for_pv(fminf(sum_so_far[0], sum_so_far[1]));
-    exponentiate<DURING_PV>(s, scores.multiplier(a), softmax.row_max);
+    exponentiate<DURING_PV>(s, multiplier, row_max);
     return round_p(p, s);
   }
 
@@ -49,7 +51,7 @@ struct Mainloop16Bit : Consumer {
     const PerRow tile_max = scaled_max(s, scores.multiplier(a));
     const PerRow correction = softmax.update_max(tile_max);
     p_all_seen = iter.all_seen();
-    const PerRow tile_sum = compute_p(s, [&](float sum_so_far) {
+    const PerRow tile_sum = compute_p<true>(s, [&](float sum_so_far) {
       if constexpr (PV_PENDING) {
         force_evaluation(sum_so_far);
         wgmma_wait<0>(o);
@@ -99,7 +101,7 @@ struct Mainloop16Bit : Consumer {
       held_keys = keys;
       keys.advance();
       iter.step++;
-      tile_sum = compute_p(s, [&](float sum_so_far) {
+      tile_sum = compute_p<false>(s, [&](float sum_so_far) {
         keys.wait_full_after(sum_so_far);
         fence_cp_async<CONVERTS_KEYS>(true);
         wgmma_wait<0>(o);
@@ -122,6 +124,11 @@ struct Mainloop16Bit : Consumer {
     rescale(o, online_softmax<false>(s, iter, true));
   }
 
+  // With a huge row max the two kinds of tile round differently, and which kind a row gets depends on its batch.
+  DEVICE bool may_skip_max() const {
+    return LAZY_MAX && !(INVARIANT && any_of_warpgroup(VOTE + id.index, softmax.is_huge(0) | softmax.is_huge(1)));
+  }
+
   DEVICE bool sees_only_half(const TileIterator& iter) const {
     if constexpr (RULE != NONE) return false;
     const RowMask last = row_mask_of(a, item(), Row(item(), 0, id.first_row() + 63));
@@ -134,7 +141,7 @@ struct Mainloop16Bit : Consumer {
     attend_tile<false>(iter, true);
     while (true) {
       ROLLED while (!iter.done()) {
-        if (const int tiles = iter.unmasked_run(); LAZY_MAX && tiles > 0) unmasked_loop(iter, tiles);
+        if (const int tiles = iter.unmasked_run(); tiles > 0 && may_skip_max()) unmasked_loop(iter, tiles);
         else rescale(o, attend_tile<true>(iter, false));
       }
       iter = next_item();

@@ -17,8 +17,9 @@ DEVICE void exponentiate_to_e4m3(PFragment& p, const ScoreFragment& s, PerRow mu
   constexpr float TOP_BYTE = 56 + 8 * MAX_OFFSET - 0.45f, UNIT = 0x1p-24f;
   PerRow slope, base;
   UNROLL for (int r = 0; r < 2; r++) {
-    slope[r] = multiplier[r] * (8 * UNIT);
-    base[r] = __fmaf_rd(fmaxf(s_max[r], NO_MAX), -slope[r], TOP_BYTE * UNIT);  // down, so that no byte passes the top
+    const float top = fmaxf(s_max[r], -0x1p120f);
+    slope[r] = fminf(multiplier[r] * (8 * UNIT), reciprocal(fabsf(top)));  // for the reason of `bound_rounding`
+    base[r] = __fmaf_rd(top, -slope[r], TOP_BYTE * UNIT);  // down, so that no byte passes the top
   }
   UNROLL for (int i = 0; i < 4 * PV_STEPS; i++) {
     const auto byte = [&](int j) { return fmaf(s[fp8_source(i, j)], slope[i % 2], base[i % 2]); };
@@ -63,13 +64,15 @@ struct MainloopFp8 : Consumer {
   }
 
   DEVICE void compute_p(ScoreFragment& s) {
-    const PerRow multiplier = scores.multiplier(a);
+    PerRow multiplier = scores.multiplier(a);
     const PerRow s_max = reduce_max(s);
     UNROLL for (int r = 0; r < 2; r++) tile_max[r] = fmaxf(s_max[r] * multiplier[r], NO_MAX);
     if constexpr (!V_SCALE_PER_KEY) return exponentiate_to_e4m3(p, s, multiplier, s_max);
 
     // V's scales may have any size, so each row of the scaled P is brought back into range.
-    exponentiate(s, multiplier, tile_max);
+    PerRow reference = tile_max;
+    bound_rounding(multiplier, reference);
+    exponentiate(s, multiplier, reference);
     tile_sum = thread_sum(s);
     scale_columns(s, metadata.tile() + KeyMetadata::V_SCALES);
     p_descale = reduce_max<true>(s);

@@ -41,7 +41,9 @@ struct MainloopWide : Consumer {
   DEVICE PerRow compute_p(const ScoreFragment& s) {
     ScoreFragment p_fp32;
     UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) p_fp32[i] = s[i];
-    exponentiate(p_fp32, scores.multiplier(a), softmax.row_max);
+    PerRow multiplier = scores.multiplier(a), row_max = softmax.row_max;
+    bound_rounding(multiplier, row_max);
+    exponentiate(p_fp32, multiplier, row_max);
     return round_p(p, p_fp32);
   }
 
@@ -49,8 +51,8 @@ struct MainloopWide : Consumer {
   // Returns the correction, which this consumer's O has had.
   DEVICE PerRow online_softmax(const ScoreFragment& s) {
     PerRow correction{1, 1};
-    PerRow tile_sum = ALIBI ? PerRow{} : compute_p(s);
-    if (ALIBI || __any_sync(ALL_LANES, Softmax::overflowed(tile_sum))) {
+    PerRow tile_sum = MAX_ALWAYS_MOVES ? PerRow{} : compute_p(s);
+    if (MAX_ALWAYS_MOVES || __any_sync(ALL_LANES, Softmax::overflowed(tile_sum))) {
       correction = softmax.update_max(scaled_max(s, scores.multiplier(a)));
       tile_sum = compute_p(s);
       rescale(o, correction);

@@ -1,28 +1,14 @@
-// The plan, as planner/plan_format.py lays it out and explains it.
+// The plan. planner/plan_format.py declares and explains its structs, which come in the generated structs.cuh.
 #pragma once
 #include "config.cuh"
+#include "structs.cuh"
 
-constexpr int WHOLE = -1, FLAGGED = -2;
-
-struct alignas(16) Record {
-  int q_start, q_len, kv_len, first_row;
-  int first_step, steps, sink_steps, gap;
-  int unmasked_start, unmasked_stop, seen_start, seen_stop;
-  int sink_stop, part, merge, request;
-  i64 base, unused;
-};
-
-struct alignas(16) Merge { int q_start, q_len, first_row, first_part, parts; };
-
-struct alignas(16) RowMask { int position, start, stop, sink_start, sink_stop, word_start, word_stop, offset; };
-
-struct alignas(64) Plan {
-  int records, merges, merges_at, row_masks_at, bits_at, decode_records, decode_workers, by_head;
-
+struct Plan : Header {
   template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
   DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }
   DEVICE const Merge& merge(int index) const { return at<Merge>(merges_at)[index]; }
   DEVICE const RowMask& row_mask(int token) const { return at<RowMask>(row_masks_at)[token]; }
+  DEVICE const u32* faults(int request) const { return at<u32>(faults_at) + request * shares; }
   DEVICE const u32* bits() const { return at<u32>(bits_at); }
 };
 

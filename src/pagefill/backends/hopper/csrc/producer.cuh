@@ -6,14 +6,14 @@
 // too. So all work is held by blocks that are running, and a block can wait for the others' results even if the
 // whole grid is not resident.
 DEVICE int draw_ticket(const Args& a, bool decode_queue) {
-  return atomic_increment_if(threadIdx.x == 0, &a.counters->tickets[decode_queue]);
+  return atomic_increment_if(threadIdx.x == 0, &a.counters().tickets[decode_queue]);
 }
-DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan->decode_workers); }
+DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan().decode_workers); }
 DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes(a)); }
 
 // The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
 DEVICE int item_of_ticket(const Args& a, int ticket) {
-  const int decode_items = uniform(__ldg(&a.plan->decode_records)) * a.kv_heads;
+  const int decode_items = uniform(__ldg(&a.plan().decode_records)) * a.kv_heads;
   const int main_items = uniform(a.items()) - decode_items;
   bool decode_queue = uniform(starts_on_decodes(a));
   ticket = uniform(ticket);
@@ -24,25 +24,26 @@ DEVICE int item_of_ticket(const Args& a, int ticket) {
   return ticket >= (decode_queue ? decode_items : main_items) ? -1 : decode_queue ? main_items + ticket : ticket;
 }
 
+// A lane's word of a record, as it would be had the planner known of a bad entry in the request's table.
+DEVICE u32 with_faults(const Args& a, u32 word) {
+  constexpr u32 FLAGGED = WORD_OF(Record, flagged), KV_LEN = WORD_OF(Record, kv_len);
+  const bool has_keys = __shfl_sync(ALL_LANES, word, KV_LEN) > 0;
+  const u32* faults = a.plan().faults(__shfl_sync(ALL_LANES, word, WORD_OF(Record, request)));
+  if (!__any_sync(ALL_LANES, load_if(has_keys && int(lane()) < a.plan().shares, faults + lane(), 0u))) return word;
+  return lane() == FLAGGED ? 1 : lane() >= KV_LEN ? 0 : word;
+}
+
 // Copies a ticket's record and KV head to shared memory, a word a lane, as the block's nth item.
 DEVICE const Item& load_item(const Args& a, u32 n, int ticket) {
   Item& item = item_slot(n);
   if (uniform(warp()) == 0) {
     const int index = item_of_ticket(a, ticket);
-
-    // The plan's first `by_head` records are taken head by head, and the others record by record.
-    const int leading = uniform(__ldg(&a.plan->by_head));
-    const bool by_head = u32(index) < leading * a.kv_heads;
-    const u32 count = by_head ? leading : a.kv_heads;
-    const u32 outer = u32(index) / count;
-    const u32 inner = index - outer * count;
-    const u32 record = by_head ? inner : outer;
-    const u32 head = by_head ? outer : inner;
-
-    const u32* words = reinterpret_cast<const u32*>(&a.plan->record(record));
-    const u32 word = min(lane(), u32(sizeof(Record) / 4));
-    const bool is_head = word == sizeof(Record) / 4;  // it follows the record
-    reinterpret_cast<u32*>(&item)[word] = load_if(!is_head && index >= 0, words + word, is_head ? head : 0u);
+    const QueuePlace place(a, index, uniform(__ldg(&a.plan().by_head)));
+    constexpr u32 WORDS = sizeof(Record) / 4;
+    const u32* words = reinterpret_cast<const u32*>(&a.plan().record(place.record));
+    u32 word = load_if(lane() < WORDS && index >= 0, words + lane(), 0u);
+    if (__any_sync(ALL_LANES, __ldg(a.plan().checker_faults + lane()))) word = with_faults(a, word);
+    reinterpret_cast<u32*>(&item)[min(lane(), WORDS)] = lane() < WORDS ? word : place.head;  // it follows the record
   }
   barrier_sync(ALL_PRODUCERS, 128);
   return item;
@@ -54,7 +55,7 @@ DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
   ring.wait_empty();
   ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
     const Row row(item, item.head, first + Rows::mine());
-    const i64 offset = row.real ? a.q.offset(row) : UNSEEN;
+    const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
     copy_rows<QueryTile, Rows, HEAD_SIZE * Q_BYTES>(ring.tile() + QueryTile::at(first, 0), a.q.data, offset);
   }
   arrive_after_cp_async(ring.full());
@@ -68,13 +69,13 @@ struct MetadataOfKey {
 
   DEVICE MetadataOfKey(const Args& a, const Item& item, const KeyLocation& location) {
     if constexpr (K_SCALE_PER_KEY)
-      k_scale = load_if(location.seen, a.k_scale.at(location.page(a), location.row(), location.head), 0.f);
+      k_scale = load_if(location.seen, number_at(a.options.k_scale, location.page(a), location.row(), location.head), 0.f);
     if constexpr (V_SCALE_PER_KEY)
-      v_scale = load_if(location.seen, a.v_scale.at(location.page(a), location.row(), location.head), 0.f);
+      v_scale = load_if(location.seen, number_at(a.options.v_scale, location.page(a), location.row(), location.head), 0.f);
     if constexpr (POSITION_PER_KEY) {
       const int key = location.key();
       const int index = key - item.prefix();
-      position = location.seen && index >= 0 ? a.plan->row_mask(item.q_start + index).position : key;
+      position = location.seen && index >= 0 ? a.plan().row_mask(item.q_start + index).position : key;
     }
   }
 

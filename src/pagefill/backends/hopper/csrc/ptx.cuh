@@ -103,6 +103,10 @@ DEVICE void tma_load_bytes(u32 to, const char* from, int bytes, u32 barrier) {
                " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
+// Into L2 alone. Each lane that calls it names a box of its own.
+DEVICE void tma_prefetch(const TensorMap& map, int offset) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {0, 0, 0, 0, %1}];" ::"l"(&map), "r"(offset));
+}
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // ---- Shared memory and registers ----
@@ -157,12 +161,23 @@ DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
 DEVICE float load_if(bool wanted, const float* from, float otherwise) {
   return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
 }
+// From L2, and leaving nothing in L1 that could go stale.
+template <class T>
+DEVICE T load_uncached(const T* from) {
+  T value;
+  u32* words = reinterpret_cast<u32*>(&value);
+  UNROLL for (int i = 0; i < sizeof(T) / 4; i++) words[i] = __ldcg(reinterpret_cast<const u32*>(from) + i);
+  return value;
+}
 // Adds 1 atomically, and returns the count before.
 DEVICE int atomic_increment_if(bool wanted, int* counter) {
   int before = 0;
   asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.add.u32 %0, [%2], 1;}"
                : "+r"(before) : "r"(u32(wanted)), "l"(counter) : "memory");
   return before;
+}
+DEVICE void add_release(int* counter, int count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }
 DEVICE int load_acquire(const int* from) {
   int value;

@@ -9,7 +9,7 @@
 
 struct Scores {
   // Otherwise the factor is one positive number, known to the host.
-  static constexpr bool ROW_FACTORS = Q_SCALE != NUMBER || K_SCALE == HEAD || !POSITIVE;
+  static constexpr bool ROW_FACTORS = Q_SCALE != NUMBER || K_SCALE == HEAD || ANY_SIGN;
 
   PerRow factors, slopes;
   int positions[2];
@@ -27,8 +27,8 @@ struct Scores {
       const bool attends = item.kv_len > 0;  // padding rows have neither scales nor slopes
       if constexpr (ROW_FACTORS) {
         float factor = a.score_factor;
-        if constexpr (Q_SCALE != NUMBER) factor *= load_if(attends, a.q_scale.at(0, row.token, row.q_head), 1.f);
-        if constexpr (K_SCALE == HEAD) factor *= load_if(attends, a.k_scale.at(0, 0, item.head), 1.f);
+        if constexpr (Q_SCALE != NUMBER) factor *= load_if(attends, number_at(a.options.q_scale, 0, row.token, row.q_head), 1.f);
+        if constexpr (K_SCALE == HEAD) factor *= load_if(attends, number_at(a.options.k_scale, 0, 0, item.head), 1.f);
         // A masked score times 0 would be NaN. This is as good as 0 for any other.
         factor = fabsf(factor) < 0x1p-100f ? 0x1p-100f : factor;
         if constexpr (CONSUMERS == 3) factor_in_smem(r) = factor;
@@ -36,7 +36,7 @@ struct Scores {
         negative |= __any_sync(ALL_LANES, factor < 0);
       }
       if constexpr (ALIBI) {
-        slopes[r] = LOG2E * load_if(attends, a.slopes.at(0, item.request, row.q_head), 0.f);
+        slopes[r] = LOG2E * load_if(attends, number_at(a.options.alibi_slopes, 0, item.request, row.q_head), 0.f);
         positions[r] = row_mask_of(a, item, row).position;
       }
     }
@@ -49,7 +49,7 @@ struct Scores {
 
   DEVICE PerRow multiplier(const Args& a) const {
     if constexpr (ALIBI) return {1, 1};
-    if constexpr (CAPPED) return {a.cap_factor, a.cap_factor};
+    if constexpr (SOFTCAP) return {a.cap_factor, a.cap_factor};
     const PerRow signed_factor = factor(a);
     return ROW_FACTORS ? PerRow{fabsf(signed_factor[0]), fabsf(signed_factor[1])} : signed_factor;
   }
@@ -58,12 +58,12 @@ struct Scores {
   template <int N>
   DEVICE void apply(const Args& a, float (&s)[N], int first_key, u32 metadata) const {
     if constexpr (K_SCALE_PER_KEY) scale_columns(s, metadata + KeyMetadata::K_SCALES);
-    if constexpr (CAPPED) {
+    if constexpr (SOFTCAP) {
       scale_rows(s, factor(a));
       UNROLL for (float& score : s) score = tanh_fast(score);
     }
-    if constexpr (ALIBI) add_alibi(s, CAPPED ? PerRow{a.cap_factor, a.cap_factor} : factor(a), first_key, metadata);
-    if (!CAPPED && !ALIBI && negative) {
+    if constexpr (ALIBI) add_alibi(s, SOFTCAP ? PerRow{a.cap_factor, a.cap_factor} : factor(a), first_key, metadata);
+    if (!SOFTCAP && !ALIBI && negative) {
       const PerRow signs = factor(a);
       UNROLL for (int i = 0; i < N; i++) s[i] = signs[row_of(i)] < 0 ? -s[i] : s[i];
     }
@@ -93,7 +93,7 @@ DEVICE void apply_mask(const Args& a, float (&s)[N], const Item& item, ConsumerI
     u32 seen;
     UNROLL for (int i = 0; i < N; i++) {
       if (row_of(i) != r) continue;
-      if constexpr (RULE == NONE && !WINDOWED) {
+      if constexpr (RULE == NONE && !WINDOW) {
         s[i] = column_of(i) < remaining ? s[i] : minus_infinity();
       } else {
         if (column_of(i) % 32 == 0) seen = seen_from<TILE_KEYS>(a, row_mask, first_key + column_of(i)) >> my_column();

@@ -15,10 +15,25 @@ DEVICE void exponentiate(float (&s)[N], PerRow multiplier, PerRow row_max) {
     s[i] = exp2_fast(fmaf(s[i], multiplier[row_of(i)], -row_max[row_of(i)]));
 }
 
+// The multiply-add is exact and the row max is rounded, so the largest exponent is that rounding error, not 0. Past
+// HUGE_MAX it would take P out of range. There both terms are scaled down by a power of two, which changes a
+// weight no more than does rounding its score.
+constexpr float HUGE_MAX = 0x1p23f;
+
+DEVICE void bound_rounding(PerRow& multiplier, PerRow& row_max) {
+  constexpr u32 EXPONENT = 0xFF << 23, ONE = 127 << 23, LAST_BINADE = (127 + 22) << 23;
+  UNROLL for (int r = 0; r < 2; r++) {
+    const float shrink = __uint_as_float(ONE + LAST_BINADE - max(__float_as_uint(row_max[r]) & EXPONENT, LAST_BINADE));
+    multiplier[r] = fmaxf(multiplier[r] * shrink, 0x1p-126f);  // a masked score times 0 would be NaN
+    row_max[r] *= shrink;
+  }
+}
+
+// Rounded down, so that a tile that skips `bound_rounding` can only overflow, which shows.
 template <int N>
 DEVICE PerRow scaled_max(const float (&s)[N], PerRow multiplier) {
   const PerRow unscaled = reduce_max(s);
-  return {unscaled[0] * multiplier[0], unscaled[1] * multiplier[1]};
+  return {__fmul_rd(unscaled[0], multiplier[0]), __fmul_rd(unscaled[1], multiplier[1])};
 }
 
 struct Softmax {
@@ -51,6 +66,7 @@ struct Softmax {
   DEVICE bool max_must_move(PerRow tile_max) const {
     return tile_max[0] > row_max[0] + RESCALE_THRESHOLD | tile_max[1] > row_max[1] + RESCALE_THRESHOLD;
   }
+  DEVICE bool is_huge(int r) const { return HUGE_MAX <= fabsf(row_max[r]) && fabsf(row_max[r]) < -NO_MAX; }
   // Whether a tile that took no maximum must be redone with one. P is never negative, so its sum bounds each element.
   static DEVICE bool overflowed(PerRow tile_sum) { return tile_sum[0] + tile_sum[1] > float(1 << (MAX_LOG2_P - 1)); }
 };

@@ -4,21 +4,42 @@
 #include "row_mask.cuh"
 #include "tile_iterator.cuh"
 
+constexpr int KEYS_PER_ENTRY = FORM == TOKEN_TABLE ? 1 : PAGE_SIZE;
+
+// The record and KV head of an item. The plan's first `by_head` records are taken head by head, and the others
+// record by record.
+struct QueuePlace {
+  u32 record, head;
+
+  DEVICE QueuePlace(const Args& a, u32 index, u32 by_head) {
+    const bool leads = index < by_head * a.kv_heads;
+    const u32 count = leads ? by_head : a.kv_heads;
+    const u32 outer = index / count;
+    const u32 inner = index - outer * count;
+    record = leads ? inner : outer;
+    head = leads ? outer : inner;
+  }
+};
+
+DEVICE u32 box_coordinate(const MapSteps& steps, u32 page, u32 row, u32 head) {
+  return page * steps.page + row / (BOX ? BOX : 1) * steps.box + head * steps.head;
+}
+
 // A request's part of the table.
 struct TableRow {
   const char* start;
   u32 base;
 
   DEVICE TableRow(const Args& a, const Item& item)
-      : start(a.entries + uniform(item.base) * a.entry_bytes), base(uniform(item.base)) {}
+      : start(a.entries.data + uniform(item.base) * a.entries.size), base(uniform(item.base)) {}
 
   // For this thread's key of the tile `ahead` steps on.
   DEVICE u32 look_up(const Args& a, const TileIterator& iter, int ahead) const {
     const u32 keys = iter.kv_len;
     const u32 key = iter.first_key(ahead) + WarpKeys::mine();
     if constexpr (FORM == VARLEN) return base + key;
-    const u64 index = min(key, keys - 1) / (FORM == TOKEN_TABLE ? 1 : PAGE_SIZE);
-    return keys ? __ldg(reinterpret_cast<const u32*>(start + index * a.entry_stride)) : 0;
+    const u64 index = min(key, keys - 1) / KEYS_PER_ENTRY;
+    return keys ? __ldg(reinterpret_cast<const u32*>(start + index * a.entries.step)) : 0;
   }
 };
 
@@ -46,9 +67,7 @@ struct KeyLocation {
   DEVICE u32 row() const { return (BY_SLOT ? entry : key()) % PAGE_SIZE; }
 
   // Of the TMA box that starts here.
-  DEVICE u32 coordinate(const Args& a, const Pool& pool) const {
-    return page(a) * pool.mapped.page + row() / (BOX ? BOX : 1) * pool.mapped.box + head * pool.mapped.head;
-  }
+  DEVICE u32 coordinate(const Args& a, const MapSteps& steps) const { return box_coordinate(steps, page(a), row(), head); }
   DEVICE i64 offset(const Pool& pool, u32 page, i64 in_page) const {
     const i64 bytes = page * pool.page + fresh(head) * pool.head + in_page;
     return seen ? bytes : UNSEEN;

@@ -4,12 +4,13 @@ import math
 
 import triton.language as tl
 
-from pagefill.backends.triton.device.args import Args, pointer
+from pagefill.backends.gpu import Args
 from pagefill.backends.triton.device.keys import locate, look_up
 from pagefill.backends.triton.device.row_mask import tile_mask
 from pagefill.backends.triton.device.rows import (
     Item,
     PackedRows,
+    key_field,
     load_item,
     packed_rows,
     partial_row,
@@ -17,18 +18,18 @@ from pagefill.backends.triton.device.rows import (
 )
 from pagefill.backends.triton.device.scores import Queries, prepare_queries, score
 from pagefill.backends.triton.device.softmax import Softmax, finalize_softmax, init_softmax, softmax_step
-from pagefill.jit.triton_language import clip, inline, kernel
-from pagefill.planner.stages.words import HEADER, RECORD
+from pagefill.jit.triton_language import clip, jit, pointer
+from pagefill.planner.stages.args import HEADER, RECORD
 
 
-@kernel
+@jit
 def attend(a: Args, B: tl.constexpr) -> None:
     plan = pointer(a.plan, tl.int32, 16)
     item_index = tl.program_id(0) // B.slices
-    if item_index // a.heads >= tl.load(plan + HEADER.RECORDS):
+    if item_index // a.kv_heads >= tl.load(plan + HEADER.RECORDS):
         return
-    record = plan + HEADER.WORDS + item_index // a.heads * RECORD.WORDS
-    item = load_item(record, item_index % a.heads)
+    record = plan + HEADER.WORDS + item_index // a.kv_heads * RECORD.WORDS
+    item = load_item(plan, record, item_index % a.kv_heads)
     row = tl.arange(0, B.tile_rows)
     first_row = tl.load(record + RECORD.FIRST_ROW)
     rows = packed_rows(first_row + row, item.q_start, item.q_len, item.head, B)
@@ -39,7 +40,7 @@ def attend(a: Args, B: tl.constexpr) -> None:
     split = tl.load(record + RECORD.PART)
     state = main_loop(a, item, rows, column, B)
     out, lse = finalize_softmax(a, item, rows, state, B)
-    if B.invariant or split < 0:
+    if B.features.invariant or split < 0:
         store_result(a, rows, column, out, lse, B)
     else:
         index = partial_row(a, split, item.head, row, B)
@@ -48,18 +49,18 @@ def attend(a: Args, B: tl.constexpr) -> None:
         tl.store(pointer(a.partial_lse, tl.float32, 16) + index, lse, rows.real)
 
 
-@inline
+@jit
 def main_loop(a: Args, item: Item, rows: PackedRows, column: tl.tensor, B: tl.constexpr) -> Softmax:
     """All the item's tiles, in key order: masked ones, the unmasked run, and more masked ones."""
     q = prepare_queries(a, item, rows, B)
     state = init_softmax(B)
     first = tl.load(item.record + RECORD.FIRST_STEP)
     stop = first + tl.load(item.record + RECORD.STEPS)
-    unmasked_start = tl.load(item.record + RECORD.UNMASKED_START)
-    unmasked_stop = tl.load(item.record + RECORD.UNMASKED_STOP)
-    if B.windowed or B.rule != "none":
-        sink_steps = tl.load(item.record + RECORD.SINK_STEPS)
-        gap = tl.load(item.record + RECORD.GAP)
+    unmasked_start = key_field(item, RECORD.UNMASKED_START)
+    unmasked_stop = key_field(item, RECORD.UNMASKED_STOP)
+    if B.features.window or B.rule != "none":
+        sink_steps = key_field(item, RECORD.SINK_STEPS)
+        gap = key_field(item, RECORD.GAP)
         shift = tl.where(unmasked_start < sink_steps, 0, gap)  # unmasked tiles never straddle a gap
         low = clip(unmasked_start - shift, first, stop)
         high = clip(unmasked_stop - shift, low, stop)
@@ -78,7 +79,7 @@ def main_loop(a: Args, item: Item, rows: PackedRows, column: tl.tensor, B: tl.co
     return state  # type: ignore[no-any-return]
 
 
-@inline
+@jit
 def unmasked_tiles(
     a: Args,
     item: Item,
@@ -99,7 +100,7 @@ def unmasked_tiles(
     return state
 
 
-@inline
+@jit
 def masked_tiles(
     a: Args,
     item: Item,

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.backends.triton.device.args import Args, Numbers, Pool, number_at, pointer, stride
+from pagefill.backends.gpu import Args
 from pagefill.backends.triton.device.rows import Item, operand
-from pagefill.jit.triton_language import inline
+from pagefill.jit.tensors import Numbers, Pool
+from pagefill.jit.triton_language import jit, number_at, pointer, stride
 
 
 class KeyLocations(NamedTuple):
@@ -24,7 +25,7 @@ class KeyLocations(NamedTuple):
     within: tl.tensor
 
 
-@inline
+@jit
 def run_starts(tile: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> tl.tensor:
     """The first key of each key's run; a scalar if the tile is one run."""
     key = tl.cast(tile * B.tile_keys, tl.uint32)
@@ -33,7 +34,7 @@ def run_starts(tile: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> tl.tens
     return key
 
 
-@inline
+@jit
 def look_up(
     a: Args, item: Item, tile: tl.tensor, wanted: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr
 ) -> tl.tensor:
@@ -43,37 +44,37 @@ def look_up(
         entry = item.base.to(tl.uint32) + key
     else:
         index = key if B.form == "token_table" else key // B.page_size
-        start = pointer(a.entries.at, tl.int8, 4) + item.base * a.entries.size
-        source = start + index.to(tl.int64) * a.entries.step.to(tl.int64)
+        start = pointer(a.entries.data, tl.int8, 4) + item.base * a.entries.size
+        source = start + index.to(tl.int64) * tl.cast(a.entries.step, tl.int64)
         entry = tl.load(source.to(tl.pointer_type(tl.uint32)), wanted, other=0)
     return entry
 
 
-@inline
+@jit
 def locate(a: Args, tile: tl.tensor, entry: tl.tensor, GRAIN: tl.constexpr, B: tl.constexpr) -> KeyLocations:
     if B.form == "token_table" or B.form == "varlen":
         page, row = entry // B.page_size, entry % B.page_size
     else:
         page, row = entry, run_starts(tile, GRAIN, B) % B.page_size
     # In bounds even if the table has changed since it was planned.
-    page = tl.minimum(page, (a.pages - (GRAIN if B.page_size == 1 else 1)).to(tl.uint32))
+    page = tl.minimum(page, tl.cast(a.pages - (GRAIN if B.page_size == 1 else 1), tl.uint32))
     return KeyLocations(page.to(tl.int32), row.to(tl.int32), tl.arange(0, B.tile_keys) % GRAIN)
 
 
-@inline
+@jit
 def head_pointer(pool: Pool, item: Item, B: tl.constexpr) -> tl.tensor:
-    start = pointer(pool.at, B.kv_type, B.alignment)
+    start = pointer(pool.data, B.kv_type, B.alignment)
     return start + stride(item.head.to(tl.int64) * pool.head, B.kv_type, B.alignment)
 
 
-@inline
+@jit
 def page_offset(pool: Pool, page: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """The one product that needs 64 bits. With unsigned factors it is one instruction."""
-    step = stride(pool.page.to(B.index_type), B.kv_type, B.alignment)
+    step = stride(tl.cast(pool.page, B.index_type), B.kv_type, B.alignment)
     return page.to(tl.uint32).to(tl.int64) * step.to(tl.int64)
 
 
-@inline
+@jit
 def pointers(
     pool: Pool,
     item: Item,
@@ -89,15 +90,15 @@ def pointers(
     return shared + (own[:, None] if len(own.shape) == 1 else own)
 
 
-@inline
+@jit
 def linear_pointers(
     pool: Pool, item: Item, locations: KeyLocations, channel: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
-    step = stride((pool.page if B.page_size == 1 else pool.row).to(B.index_type), B.kv_type, B.alignment)
+    step = stride(tl.cast(pool.page if B.page_size == 1 else pool.row, B.index_type), B.kv_type, B.alignment)
     return pointers(pool, item, locations.page, locations.row * step, locations.within * step, channel, B)
 
 
-@inline
+@jit
 def load_tile(source: tl.tensor, inside: tl.tensor, seen: tl.tensor) -> tl.tensor:
     wanted = inside[None, :]
     if seen is not None:
@@ -105,7 +106,7 @@ def load_tile(source: tl.tensor, inside: tl.tensor, seen: tl.tensor) -> tl.tenso
     return tl.load(source, wanted, other=0.0)
 
 
-@inline
+@jit
 def load_keys(
     a: Args,
     item: Item,
@@ -127,7 +128,7 @@ def load_keys(
     return operand(load_tile(source, channel < B.head_size, seen), B)
 
 
-@inline
+@jit
 def load_values(
     a: Args, item: Item, locations: KeyLocations, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
@@ -153,7 +154,7 @@ def load_values(
     return values
 
 
-@inline
+@jit
 def load_whole_vectors(
     a: Args, item: Item, locations: KeyLocations, seen: tl.tensor, column: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
@@ -177,15 +178,13 @@ def load_whole_vectors(
     return operand(bits.to(B.kv_type, bitcast=True), B)
 
 
-@inline
+@jit
 def load_scales(
     scales: Numbers, item: Item, locations: KeyLocations, seen: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
     """`[keys]`, for scales by page or token."""
     if B.page_size == 1:
-        source = number_at(scales, 0, item.head)
-        source += (locations.page + locations.within).to(tl.int64) * scales.outer
+        source = number_at(scales, locations.page + locations.within, 0, item.head)
     else:
-        source = number_at(scales, locations.row + locations.within, item.head)
-        source += locations.page.to(tl.int64) * scales.outer
+        source = number_at(scales, locations.page, locations.row + locations.within, item.head)
     return tl.load(source) if seen is None else tl.load(source, seen, other=0.0)

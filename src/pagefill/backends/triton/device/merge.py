@@ -4,23 +4,23 @@ import math
 
 import triton.language as tl
 
-from pagefill.backends.triton.device.args import Args, pointer
+from pagefill.backends.gpu import Args
 from pagefill.backends.triton.device.rows import packed_rows, partial_row, store_result
 from pagefill.backends.triton.device.softmax import NO_MAX
-from pagefill.jit.triton_language import inline, kernel
-from pagefill.planner.stages.words import HEADER, MERGE
+from pagefill.jit.triton_language import jit, pointer
+from pagefill.planner.stages.args import HEADER, MERGE
 
 
-@kernel
+@jit
 def merge_splits(a: Args, B: tl.constexpr) -> None:
     """A task is one row. Rows are outermost, so the few real ones of short queries still spread wide."""
     plan = pointer(a.plan, tl.int32, 16)
-    tiles = tl.load(plan + HEADER.MERGES) * a.heads
+    tiles = tl.load(plan + HEADER.MERGES) * a.kv_heads
     merges = plan + tl.load(plan + HEADER.MERGES_AT)
-    for task in range(tl.program_id(0), tiles * B.tile_rows, tl.num_programs(0)):
+    for task in range(tl.program_id(0), tiles * tl.load(plan + HEADER.MERGE_ROWS), tl.num_programs(0)):
         row = task // tiles
-        head = task % a.heads
-        merge = merges + task % tiles // a.heads * MERGE.WORDS
+        head = task % a.kv_heads
+        merge = merges + task % tiles // a.kv_heads * MERGE.WORDS
         packed = tl.load(merge + MERGE.FIRST_ROW) + row
         q_len = tl.load(merge + MERGE.Q_LEN)
         if packed // B.group < q_len:
@@ -30,7 +30,7 @@ def merge_splits(a: Args, B: tl.constexpr) -> None:
             store_result(a, rows, column, out[None, :], lse, B)
 
 
-@inline
+@jit
 def merge_row(
     a: Args, merge: tl.tensor, head: tl.tensor, row: tl.tensor, column: tl.tensor, B: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

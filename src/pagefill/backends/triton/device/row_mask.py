@@ -2,19 +2,19 @@
 
 import triton.language as tl
 
-from pagefill.backends.triton.device.args import Args, pointer
-from pagefill.backends.triton.device.rows import Item, PackedRows
-from pagefill.jit.triton_language import inline, within
-from pagefill.planner.stages.words import HEADER, RECORD, ROW_MASK
+from pagefill.backends.gpu import Args
+from pagefill.backends.triton.device.rows import Item, PackedRows, key_field
+from pagefill.jit.triton_language import jit, pointer, within
+from pagefill.planner.stages.args import HEADER, RECORD, ROW_MASK
 
 
-@inline
+@jit
 def row_masks_of(a: Args, token: tl.tensor) -> tl.tensor:
     plan = pointer(a.plan, tl.int32, 16)
     return plan + tl.load(plan + HEADER.ROW_MASKS_AT) + token * ROW_MASK.WORDS
 
 
-@inline
+@jit
 def row_positions(a: Args, item: Item, rows: PackedRows, B: tl.constexpr) -> tl.tensor:
     if B.rule == "tree_mask":
         position = tl.load(row_masks_of(a, rows.token) + ROW_MASK.POSITION)
@@ -23,7 +23,7 @@ def row_positions(a: Args, item: Item, rows: PackedRows, B: tl.constexpr) -> tl.
     return position
 
 
-@inline
+@jit
 def key_positions(a: Args, item: Item, tile: tl.tensor, B: tl.constexpr) -> tl.tensor:
     position = tile * B.tile_keys + tl.arange(0, B.tile_keys)
     if B.rule == "tree_mask":
@@ -34,14 +34,14 @@ def key_positions(a: Args, item: Item, tile: tl.tensor, B: tl.constexpr) -> tl.t
     return position
 
 
-@inline
+@jit
 def tile_mask(
     a: Args, item: Item, rows: PackedRows, tile: tl.tensor, B: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`[rows, keys]`: whether each row sees each key of a tile. And `[keys]`: which can be loaded."""
     first = tile * B.tile_keys
     offset = tl.arange(0, B.tile_keys)
-    if B.rule == "none" and not B.windowed:
+    if B.rule == "none" and not B.features.window:
         mask = offset[None, :] < (row_stops(a, item, rows, B) - first)[:, None]
     else:
         words = tl.zeros([B.tile_rows, B.tile_keys], tl.int32)
@@ -55,20 +55,20 @@ def tile_mask(
         mask = (words & bit[None, :]) != 0
         seen = (seen_words & bit) != 0
     if B.rule == "none":
-        seen = first + offset < tl.load(item.record + RECORD.SEEN_STOP)
-        if B.windowed:
-            seen &= first + offset >= tl.load(item.record + RECORD.SEEN_START)
-            seen |= first + offset < tl.load(item.record + RECORD.SINK_STOP)
+        seen = first + offset < key_field(item, RECORD.SEEN_STOP)
+        if B.features.window:
+            seen &= first + offset >= key_field(item, RECORD.SEEN_START)
+            seen |= first + offset < key_field(item, RECORD.SINK_STOP)
     return mask, seen
 
 
-@inline
+@jit
 def row_stops(a: Args, item: Item, rows: PackedRows, B: tl.constexpr) -> tl.tensor:
     """Without a rule or a window, a row sees the keys before this."""
     return row_positions(a, item, rows, B) + 1 if B.causal else tl.zeros_like(rows.index) + item.kv_len
 
 
-@inline
+@jit
 def seen_from(a: Args, item: Item, rows: PackedRows, first: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """A word for each row, with bit i set if it sees key `first + i`."""
     if B.rule == "none":
@@ -81,7 +81,7 @@ def seen_from(a: Args, item: Item, rows: PackedRows, first: tl.tensor, B: tl.con
     else:
         row_mask = row_masks_of(a, rows.token)
         word = bits_between(tl.load(row_mask + ROW_MASK.START), tl.load(row_mask + ROW_MASK.STOP), first)
-        if B.windowed:
+        if B.features.window:
             sink_start = tl.load(row_mask + ROW_MASK.SINK_START)
             sink_stop = tl.load(row_mask + ROW_MASK.SINK_STOP)
             word |= bits_between(sink_start, sink_stop, first)
@@ -96,12 +96,12 @@ def seen_from(a: Args, item: Item, rows: PackedRows, first: tl.tensor, B: tl.con
     return word
 
 
-@inline
+@jit
 def bits_below(stop: tl.tensor, first: tl.tensor) -> tl.tensor:
     count = tl.maximum(stop, first) - first
     return tl.where(count < 32, ~(-1 << (count & 31)), -1)
 
 
-@inline
+@jit
 def bits_between(start: tl.tensor, stop: tl.tensor, first: tl.tensor) -> tl.tensor:
     return bits_below(stop, first) & ~bits_below(start, first)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.backends.triton.device.args import Args, Rows, pointer, stride
-from pagefill.jit.triton_language import inline
+from pagefill.backends.gpu import Args
+from pagefill.jit.triton_language import anywhere, jit, pointer, row_at
 from pagefill.kv.elements import widen
-from pagefill.planner.stages.words import RECORD
+from pagefill.planner.stages.args import HEADER, RECORD, wide
 
 
 class Item(NamedTuple):
@@ -19,6 +19,7 @@ class Item(NamedTuple):
     q_len: tl.tensor
     kv_len: tl.tensor
     base: tl.tensor
+    flagged: tl.tensor
 
 
 class PackedRows(NamedTuple):
@@ -34,15 +35,26 @@ class PackedRows(NamedTuple):
     q_head: tl.tensor
 
 
-@inline
-def load_item(record: tl.tensor, head: tl.tensor) -> Item:
-    q_start = tl.load(record + RECORD.Q_START)
-    q_len = tl.load(record + RECORD.Q_LEN)
-    base = tl.load((record + RECORD.BASE).to(tl.pointer_type(tl.int64)))
-    return Item(record, head, q_start, q_len, tl.load(record + RECORD.KV_LEN), base)
+@jit
+def load_item(plan: tl.tensor, record: tl.tensor, head: tl.tensor) -> Item:
+    q_start, q_len = tl.load(record + RECORD.Q_START), tl.load(record + RECORD.Q_LEN)
+    kv_len, base = tl.load(record + RECORD.KV_LEN), tl.load(wide(record + RECORD.BASE))
+    flagged = tl.load(record + RECORD.FLAGGED) != 0
+    lane = tl.arange(0, HEADER.WORDS - HEADER.CHECKER_FAULTS)
+    if anywhere(tl.load(plan + HEADER.CHECKER_FAULTS + lane) != 0):
+        shares = tl.load(plan + HEADER.SHARES)
+        faults = plan + tl.load(plan + HEADER.FAULTS_AT) + tl.load(record + RECORD.REQUEST) * shares
+        flagged |= anywhere(tl.load(faults + lane, (lane < shares) & (kv_len > 0), other=0))
+    return Item(record, head, q_start, q_len, tl.where(flagged, 0, kv_len), base, flagged)
 
 
-@inline
+@jit
+def key_field(item: Item, WORD: tl.constexpr) -> tl.tensor:
+    """One of the record's that a flagged request lacks."""
+    return tl.where(item.flagged, 0, tl.load(item.record + WORD))
+
+
+@jit
 def packed_rows(
     row: tl.tensor, q_start: tl.tensor, q_len: tl.tensor, head: tl.tensor, B: tl.constexpr
 ) -> PackedRows:
@@ -50,13 +62,7 @@ def packed_rows(
     return PackedRows(row // B.group < q_len, index, q_start + index, head * B.group + row % B.group)
 
 
-@inline
-def row_pointers(tensor: Rows, rows: PackedRows, TYPE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
-    steps = rows.token.to(tl.int64) * tensor.token + rows.q_head.to(tl.int64) * tensor.head
-    return pointer(tensor.at, TYPE, ALIGNMENT) + stride(steps, TYPE, ALIGNMENT)
-
-
-@inline
+@jit
 def operand(loaded: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """Stored values as the matrix units take them. Nothing is rounded."""
     if loaded.dtype == tl.int8:
@@ -68,27 +74,27 @@ def operand(loaded: tl.tensor, B: tl.constexpr) -> tl.tensor:
     return loaded.to(B.dot_type)
 
 
-@inline
+@jit
 def load_queries(
     a: Args, rows: PackedRows, FIRST: tl.constexpr, WIDTH: tl.constexpr, B: tl.constexpr
 ) -> tl.tensor:
     channel = FIRST + tl.arange(0, WIDTH)[None, :]
-    source = row_pointers(a.q, rows, B.q_type, B.alignment)[:, None] + channel
+    source = row_at(a.q, rows.token, rows.q_head, B.q_type, B.alignment)[:, None] + channel
     return operand(tl.load(source, channel < B.head_size, other=0.0), B)
 
 
-@inline
+@jit
 def partial_row(
     a: Args, split: tl.tensor, head: tl.tensor, row_in_tile: tl.tensor, B: tl.constexpr
 ) -> tl.tensor:
-    return (split * a.heads + head) * B.tile_rows + row_in_tile
+    return (split * a.kv_heads + head) * B.tile_rows + row_in_tile
 
 
-@inline
+@jit
 def store_result(
     a: Args, rows: PackedRows, column: tl.tensor, out: tl.tensor, lse: tl.tensor, B: tl.constexpr
 ) -> None:
-    target = row_pointers(a.out, rows, B.out_type, B.out_alignment)[:, None] + column[None, :]
+    target = row_at(a.out, rows.token, rows.q_head, B.out_type, B.out_alignment)[:, None] + column[None, :]
     tl.store(target, out.to(B.out_type), rows.real[:, None] & (column < B.value_size)[None, :])
-    index = rows.token * (a.heads * B.group) + rows.q_head
+    index = rows.token * (a.kv_heads * B.group) + rows.q_head
     tl.store(pointer(a.lse, tl.float32, 4) + index, lse, rows.real & (a.lse != 0))

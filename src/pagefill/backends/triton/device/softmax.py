@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.backends.triton.device.args import Args, number_at, pointer
+from pagefill.backends.gpu import Args
 from pagefill.backends.triton.device.keys import KeyLocations, load_scales, load_values
 from pagefill.backends.triton.device.rows import Item, PackedRows
 from pagefill.backends.triton.device.scores import LOG2E, multiplier
-from pagefill.jit.triton_language import inline
-from pagefill.planner.stages.words import PART, RECORD
+from pagefill.jit.triton_language import jit, number_at
+from pagefill.planner.stages.args import RECORD
 
 LN2 = tl.constexpr(math.log(2))
 NO_MAX = tl.constexpr(-3e38)
@@ -30,7 +30,7 @@ class Softmax(NamedTuple):
     out: tl.tensor
 
 
-@inline
+@jit
 def init_softmax(B: tl.constexpr) -> Softmax:
     row_max = tl.full([B.tile_rows], NO_MAX, tl.float32)
     return Softmax(
@@ -38,7 +38,7 @@ def init_softmax(B: tl.constexpr) -> Softmax:
     )
 
 
-@inline
+@jit
 def softmax_step(
     a: Args,
     item: Item,
@@ -63,10 +63,10 @@ def softmax_step(
         row_max = tl.maximum(state.reference, tile_max)
         reference = row_max
     correction = tl.exp2(state.reference - reference)
-    p = tl.exp2(tl.fma(s, factor, -reference[:, None]))
+    p = exponentiate(s, factor, reference)
 
-    if B.v_scale == "token":
-        scaled = p * load_scales(a.v_scale, item, locations, seen, B)[None, :]
+    if B.features.v_scale == "token":
+        scaled = p * load_scales(a.options.v_scale, item, locations, seen, B)[None, :]
         out = add_scaled(state.out * correction[:, None], scaled, values, B)
     else:
         if FP8:  # so that its rounding cancels, and an element that underflows leaves the denominator too
@@ -80,7 +80,21 @@ def softmax_step(
     return Softmax(row_max, reference, row_sum, out)
 
 
-@inline
+@jit
+def exponentiate(s: tl.tensor, factor: tl.tensor, reference: tl.tensor) -> tl.tensor:
+    """2^(s * factor - reference).
+
+    The multiply-add is exact and the reference is rounded, so the largest exponent is that rounding error,
+    not 0. From 2^23 on it would take P out of range. There both terms are scaled down by a power of two,
+    which changes a weight no more than does rounding its score.
+    """
+    binade = tl.maximum(reference.to(tl.int32, bitcast=True) & 0x7F800000, (127 + 22) << 23)
+    shrink = ((127 << 23) - (binade - ((127 + 22) << 23))).to(tl.float32, bitcast=True)
+    factor = tl.maximum(factor * shrink, 2.0**-126)  # a masked score times 0 would be NaN
+    return tl.exp2(tl.fma(s, factor[:, None], -(reference * shrink)[:, None]))
+
+
+@jit
 def round_to_e4m3(p: tl.tensor) -> tl.tensor:
     """As fp32, by adding and taking away a number whose last bit is worth one step.
 
@@ -92,7 +106,7 @@ def round_to_e4m3(p: tl.tensor) -> tl.tensor:
     return tl.fma(binade, -(2.0**20), tl.fma(binade, 2.0**20, p))
 
 
-@inline
+@jit
 def add_scaled(out: tl.tensor, p: tl.tensor, values: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """A P that carries V's scales may have any size, so a narrow type gets each row's at its own."""
     if B.dot_type == tl.bfloat16 or B.dot_type == tl.float32:
@@ -104,22 +118,22 @@ def add_scaled(out: tl.tensor, p: tl.tensor, values: tl.tensor, B: tl.constexpr)
     return out
 
 
-@inline
+@jit
 def finalize_softmax(
     a: Args, item: Item, rows: PackedRows, state: Softmax, B: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The normalised output, and lse."""
     reference, row_sum = state.reference, state.row_sum
     norm = tl.full([B.tile_rows], a.value_factor, tl.float32)
-    if B.v_scale == "head":
-        norm *= tl.load(number_at(a.v_scale, 0, item.head), item.kv_len > 0, other=1.0)
-    if B.sink_logits:  # a key with no value, which only the first split has
+    if B.features.v_scale == "head":
+        norm *= tl.load(number_at(a.options.v_scale, 0, 0, item.head), item.kv_len > 0, other=1.0)
+    if B.features.sink_logits:  # a key with no value, which only the first split has
         first = tl.load(item.record + RECORD.FIRST_STEP) == 0
-        sink = tl.load(pointer(a.sink_logits, tl.float32, 4) + rows.q_head, first, other=-math.inf) * LOG2E
+        sink = tl.load(number_at(a.options.sink_logits, 0, 0, rows.q_head), first, other=-math.inf) * LOG2E
         reference = tl.maximum(reference, sink)
         correction = tl.exp2(state.reference - reference)
         row_sum = tl.fma(row_sum, correction, tl.exp2(sink - reference))
         norm *= correction
-    row_sum = tl.where(tl.load(item.record + RECORD.PART) == PART.FLAGGED, math.nan, row_sum)
+    row_sum = tl.where(item.flagged, math.nan, row_sum)
     norm = tl.where(row_sum == 0, 0.0, norm / row_sum)
     return state.out * norm[:, None], (reference + tl.log2(row_sum)) * LN2
