@@ -1,11 +1,14 @@
-"""The package's shape: imports point down only, and importing it is light."""
+"""The package's shape: imports point down and form no cycle, and importing it is light."""
 
 import ast
+import graphlib
 import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import pagefill
 
@@ -33,10 +36,25 @@ def part_of(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-def imported_parts(path):
-    """The top-level parts of the package that a file imports, at any depth of its code."""
-    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text())):
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_of(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def nodes_that_run(node):
+    """Like `ast.walk`, without what is under `if TYPE_CHECKING`."""
+    yield node
+    test = ast.unparse(node.test) if isinstance(node, ast.If) else None
+    types_only = test in ("TYPE_CHECKING", "typing.TYPE_CHECKING")
+    for child in node.orelse if types_only else ast.iter_child_nodes(node):
+        yield from nodes_that_run(child)
+
+
+def imported_modules(source, package, walk=ast.walk):
+    """The modules of pagefill that a file imports, at any depth of its code."""
+    for node in walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -44,9 +62,18 @@ def imported_parts(path):
             names = [f"{module}.{alias.name}" for alias in node.names]
         else:
             continue
-        for root, part, *_ in (f"{name}.".split(".") for name in names):
-            if root == "pagefill":
-                yield part if part in DEPTH else "__init__"
+        for name in names:
+            if name.partition(".")[0] == "pagefill":
+                yield name if name in MODULES else name.rpartition(".")[0]
+
+
+def imports_of(path, walk=ast.walk):
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    return set(imported_modules(path.read_text("utf-8"), package, walk))
+
+
+def imported_parts(path):
+    return {part_of(MODULES[module]) for module in imports_of(path)}
 
 
 def test_every_part_has_a_layer():
@@ -63,8 +90,32 @@ def test_imports_point_down():
     assert upward == []
 
 
+def test_no_import_cycle():
+    """An import inside a function hides a cycle from Python, but not from a reader."""
+    graph = {module: imports_of(path, nodes_that_run) for module, path in MODULES.items()}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_imports_in_functions_count_and_those_for_types_do_not():
+    source = """
+import pagefill.env, torch
+from pagefill import Batch, backends
+if TYPE_CHECKING:
+    from pagefill import cli
+else:
+    from pagefill import api
+def late():
+    from ..errors import refusal
+"""
+    found = set(imported_modules(source, "pagefill.spec", nodes_that_run))
+    assert found == {"pagefill", "pagefill.env", "pagefill.backends", "pagefill.api", "pagefill.errors"}
+
+
 def test_reference_shares_no_logic_with_what_it_judges():
-    assert set(imported_parts(PACKAGE / "reference.py")) <= {"spec", "errors"}
+    assert imported_parts(PACKAGE / "reference.py") <= {"spec", "errors"}
 
 
 def test_import_loads_no_compiler_and_touches_no_gpu(tmp_path):

@@ -6,8 +6,8 @@ give another good call, which is then judged by the reference.
 
 import functools
 import math
-import random
 import re
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ import torch
 import pagefill
 from case_tables import CONSTRUCTORS
 from cases import BF16, E4M3, FP32, Case, build
+from fuzzing import chance, for_all, pick, st
 from pagefill import PagefillError, reference
 
 ROUNDS = 400
@@ -31,52 +32,64 @@ STRANGERS = (
 )  # fmt: skip
 
 
-def respaced(x, rng):
+def respaced(x, draw):
     """The same values with other strides, and at any alignment."""
-    order = rng.sample(range(x.dim()), x.dim())
-    if rng.random() < 0.7:
-        order.sort(key=lambda axis: axis == x.dim() - 1)
-    strides, step = [0] * x.dim(), rng.choice([1, 1, 1, 2])
+    order = draw(st.permutations(range(x.dim())))
+    if not chance(draw, 30):
+        order = sorted(order, key=lambda axis: axis == x.dim() - 1)
+    strides, step = [0] * x.dim(), pick(draw, [1, 1, 1, 2])
     for axis in reversed(order):
-        strides[axis], step = step, step * max(x.shape[axis], 1) + rng.choice([0, 0, 1, 8])
-    return x.new_empty(step + 9).as_strided(x.shape, strides, rng.randrange(9)).copy_(x)
+        strides[axis], step = step, step * max(x.shape[axis], 1) + pick(draw, [0, 0, 1, 8])
+    return x.new_empty(step + 9).as_strided(x.shape, strides, pick(draw, range(9))).copy_(x)
 
 
-def resized(x, rng):
+def resized(x, draw):
     if x.dim() == 0:
         return x[None]
-    axis = rng.randrange(x.dim())
-    size = rng.choice([0, 1, x.shape[axis] - 1, x.shape[axis] + 1, 2 * x.shape[axis]])
+    axis = pick(draw, range(x.dim()))
+    size = pick(draw, [0, 1, x.shape[axis] - 1, x.shape[axis] + 1, 2 * x.shape[axis]])
     return torch.cat([x, x], axis).narrow(axis, 0, max(min(size, 2 * x.shape[axis]), 0)).contiguous()
-
-
-def repeated(x, rng):
-    axis = rng.randrange(x.dim())
-    return x.narrow(axis, 0, 1).expand(x.shape)
 
 
 HARMS = {
     "strides": respaced,
     "size": resized,
-    "rank": lambda x, rng: rng.choice([x[None], x[..., None], x[0], x.flatten(), x.transpose(0, -1)]),
-    "stride 0": repeated,
-    "dtype": lambda x, rng: x.float().to(rng.choice(DTYPES)),
-    "device": lambda x, rng: x.to("meta"),
-    "gradient": lambda x, rng: (x.clone() if x.is_floating_point() else x.float()).requires_grad_(),
-    "container": lambda x, rng: rng.choice([x.float().to_sparse(), x.float().numpy(), x.float().tolist()]),
+    "rank": lambda x, draw: pick(draw, [x[None], x[..., None], x[0], x.flatten(), x.transpose(0, -1)]),
+    "stride 0": lambda x, draw: x.narrow(pick(draw, range(x.dim())), 0, 1).expand(x.shape),
+    "dtype": lambda x, draw: x.float().to(pick(draw, DTYPES)),
+    "device": lambda x, draw: x.to("meta"),
+    "gradient": lambda x, draw: (x if x.is_floating_point() else x.float()).requires_grad_(),
+    "container": lambda x, draw: pick(draw, [x.float().to_sparse(), x.float().numpy(), x.float().tolist()]),
 }
 
 
-def harmed(arguments, rng):
-    """Copies of the arguments with one of them harmed, its name, and the harm."""
-    arguments = {name: copied(value) for name, value in arguments.items()}
-    name = rng.choice(list(arguments))
-    value = arguments[name]
-    if isinstance(value, torch.Tensor) and rng.random() < 0.85:
-        harm = rng.choice(list(HARMS))
-        return arguments | {name: HARMS[harm](value, rng)}, name, harm
-    stranger = rng.choice(STRANGERS)
-    return arguments | {name: copied(stranger)}, name, f"{stranger!r:.40}"
+class Harm(NamedTuple):
+    name: str
+    kind: str
+    value: Any
+
+
+@st.composite
+def harms(draw, name, kind, value):
+    if kind == "stranger":
+        return Harm(name, kind, copied(pick(draw, STRANGERS)))
+    return Harm(name, kind, HARMS[kind](value.clone(), draw))
+
+
+def for_all_harms(good, check, rounds, seed):
+    """`check(arguments, harm)` gets copies of the good arguments with one harmed, about `rounds` times.
+
+    Every argument meets every kind of harm that can be done to it.
+    """
+
+    def with_harm(harm):
+        check({name: copied(value) for name, value in good.items()} | {harm.name: harm.value}, harm)
+
+    for name, value in good.items():
+        kinds = ["stranger", *HARMS] if isinstance(value, torch.Tensor) else ["stranger"]
+        examples = max(math.ceil(rounds / len(good) / len(kinds)), 2)
+        for kind in kinds:
+            for_all(harms(name, kind, value), with_harm, examples, f"{seed} {name} {kind}")
 
 
 def copied(value):
@@ -89,32 +102,31 @@ def contents(arguments):
     return [torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy().tobytes() for x in tensors]
 
 
-def fuzz(function, good, judge, seed=0, rounds=ROUNDS):
+def fuzz(function, good, judge, seed, rounds=ROUNDS):
     """`function(arguments)` gives tensors, which `judge(arguments, tensors)` checks."""
-    rng, refusals = random.Random(seed), 0
     wanted = function({name: copied(value) for name, value in good.items()})  # which also warms the checks
-    for number in range(rounds):
-        arguments, name, harm = harmed(good, rng)
+    refused = []
+
+    def check(arguments, harm):
         before = contents(arguments)
         try:
-            try:
-                found = function(arguments)
-            except PagefillError as error:
-                refusals += 1
-                # Of two arguments that disagree, either may be blamed.
-                blamed = good if harm in ("size", "rank", "dtype", "device", "stride 0") else [name]
-                blamed = good if isinstance(arguments[name], (int, list, tuple, type(None))) else blamed
-                assert set(re.findall(r"\w+", str(error))) & set(blamed), error
-                assert contents(arguments) == before, "a refused call wrote something"
-                continue
-            assert harm not in ("device", "gradient"), "it was accepted"
-            if harm == "strides":
-                assert_close(found, wanted)
-            judge(arguments, found)
-        except Exception as error:
-            error.add_note(f"round {number}: {name}, {harm}")
-            raise
-    assert rounds / 3 < refusals < rounds * 0.95
+            found = function(arguments)
+        except PagefillError as error:
+            refused.append(True)
+            # Of two arguments that disagree, either may be blamed.
+            blamed = good if harm.kind in ("size", "rank", "dtype", "device", "stride 0") else [harm.name]
+            blamed = good if isinstance(harm.value, (int, list, tuple, type(None))) else blamed
+            assert set(re.findall(r"\w+", str(error))) & set(blamed), error
+            assert contents(arguments) == before, "a refused call wrote something"
+            return
+        refused.append(False)
+        assert harm.kind not in ("device", "gradient"), "it was accepted"
+        if harm.kind == "strides":
+            assert_close(found, wanted)
+        judge(arguments, found)
+
+    for_all_harms(good, check, rounds, seed)
+    assert 1 / 3 < sum(refused) / len(refused) < 0.95
 
 
 def assert_close(found, wanted):
@@ -153,13 +165,13 @@ def test_attention_and_the_batch(case, path):
         exact = functools.partial(reference.attention, return_lse=True)
         assert_close(found, with_batch(exact, call, arguments, *given))
 
-    fuzz(attend, given | how | call.table, judge, seed=len(path))
+    fuzz(attend, given | how | call.table, judge, seed=f"{case.form} {path}")
 
 
 @each_case
 def test_explain_refuses_what_attention_does(case):
     """But for the table's contents, which it does not read."""
-    call, rng = build(case, "cpu"), random.Random(1)
+    call = build(case, "cpu")
     good = {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache, "out": call.out, **call.options}
     good |= {"batch": call.batch(), "return_lse": False, "invariant": False, "backend": "cpu", "path": "auto"}
 
@@ -170,10 +182,11 @@ def test_explain_refuses_what_attention_does(case):
             return str(error)
         return None
 
-    for _ in range(ROUNDS // 4):
-        arguments, name, harm = harmed(good, rng)
+    def check(arguments, harm):
         said, done = verdict(pagefill.explain, arguments), verdict(pagefill.attention, arguments)
-        assert said == done or (said is None and "in request" in done), (name, harm)
+        assert said == done or (said is None and "in request" in done)
+
+    for_all_harms(good, check, ROUNDS // 4, seed=case.form)
 
 
 @each_case
@@ -190,11 +203,19 @@ def test_gather(case):
         k, v, starts = found
         cu_q, q = torch.arange(len(starts)), torch.ones(len(starts) - 1, *k.shape[1:])
         same = arguments | {"q": q, "cu_seqlens_q": cu_q}
+        if arguments.get("cu_seqlens_k", ()) is None:  # self-attention, by the bounds that were just replaced
+            same["cu_seqlens_k"] = arguments["cu_seqlens_q"]
         same["v_cache"] = same["k_cache"] if same["v_cache"] is None else same["v_cache"]
         wanted = with_batch(reference.attention, call, same, "q", "k_cache", "v_cache")
         assert_close([reference.attention(q, k, v, pagefill.Batch.from_varlen(cu_q, starts))], [wanted])
 
-    fuzz(gather, {"k_cache": call.k_cache, "v_cache": call.v_cache, **call.table}, judge, rounds=ROUNDS // 2)
+    fuzz(
+        gather,
+        {"k_cache": call.k_cache, "v_cache": call.v_cache, **call.table},
+        judge,
+        case.form,
+        ROUNDS // 2,
+    )
 
 
 @pytest.mark.parametrize("computes", [False, True])
@@ -219,7 +240,7 @@ def test_write_kv(computes):
                     wanted[slot] = (arguments[name][token].double() / scale[slot]).clamp(-448, 448)
             torch.testing.assert_close(cache.double().flatten(0, 1), wanted, rtol=2**-4, atol=2**-10)
 
-    fuzz(write, good, judge)
+    fuzz(write, good, judge, seed=computes)
 
 
 @pytest.mark.parametrize("stacked", [False, True])
@@ -239,7 +260,7 @@ def test_merge(stacked):
         outs, lses = arguments["outs"].double(), arguments["lses"].double()
         assert_close(found, [(outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)])
 
-    fuzz(merge, good, judge)
+    fuzz(merge, good, judge, seed=stacked)
 
 
 def test_vectorized_view():
@@ -249,7 +270,7 @@ def test_vectorized_view():
             assert torch.equal(view.flatten(1).float(), cache.flatten(1).float())
 
     k, v = torch.randn(2, 3, 8, 2, 16, generator=torch.Generator().manual_seed(0)).to(BF16)
-    fuzz(lambda arguments: pagefill.vectorized_view(**arguments), {"k_cache": k, "v_cache": v}, judge)
+    fuzz(lambda arguments: pagefill.vectorized_view(**arguments), {"k_cache": k, "v_cache": v}, judge, seed=0)
 
 
 def test_tensors_that_are_all_on_a_device_with_no_backend():

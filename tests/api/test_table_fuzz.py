@@ -6,7 +6,6 @@ the host, each tensor goes to the GPU in an allocation of exactly its size, and 
 
 import dataclasses
 import functools
-import random
 
 import pytest
 import torch
@@ -16,12 +15,13 @@ from api_support import assert_same, by_slot, everywhere, running
 from case_bounds import faults
 from case_tables import bounds_of
 from cases import E4M3, Case, build
+from fuzzing import for_all, pick, st
 from pagefill import PagefillError
 from pagefill.planner.validation import check_table
 from pagefill.spec.cache import describe_cache
 from pagefill.spec.masking import describe_masking
 
-SEEDS = range(10)
+EXAMPLES = 10  # the first does no damage
 
 # Damage may point a request at sound memory that is not its own, so the filler is a number.
 BASE = Case([(20, 70), (0, 30), (2, 1500), (5, 40), (3, 0)], padding=2, poison=0.5, holder="int64")
@@ -44,18 +44,25 @@ CASES = {
 each_case = pytest.mark.parametrize("name", CASES)
 
 
-def damage(call, rng):
-    """Overwrite a few of the table's values: with neighbours, the edges of what fits, or overflows."""
-    names = [name for name, x in call.table.items() if isinstance(x, torch.Tensor) and x.dtype != torch.bool]
-    # Bad query bounds spoil every request, and would hide the other damage.
-    for name in rng.choices(names, [0.3 if name == "cu_seqlens_q" else 1 for name in names], k=2):
-        tensor, pool = call.table[name], len(call.k_cache)
-        place = tuple(rng.choice((tensor >= 0).nonzero().tolist()))
-        old, limits = int(tensor[place]), torch.iinfo(tensor.dtype)
+@st.composite
+def damages(draw, name):
+    """Up to two of (tensor, index, value): a neighbouring value, an edge of what fits, or an overflow."""
+    sound, _ = damaged(name, ())
+    table, pool = sound.table, len(sound.k_cache)
+    names = [name for name, x in table.items() if isinstance(x, torch.Tensor) and x.dtype != torch.bool]
+    damage = []
+    for _ in range(2):
+        # Bad query bounds spoil every request, and would hide the other damage.
+        target = pick(draw, names, [3 if name == "cu_seqlens_q" else 10 for name in names])
+        tensor = table[target]
+        index = tuple(pick(draw, (tensor >= 0).nonzero().tolist()))
+        old, limits = int(tensor[index]), torch.iinfo(tensor.dtype)
         near = [old - 1, old + 1, old + 16, 0, -1, pool - 1, pool, int(tensor.max()) + 1]
         far = [2**30, 2**31 - 1, 2**32 + old, 2**60 + old, old - 2**32, limits.min, limits.max]
-        tensor[place] = min(max(rng.choice(rng.choice([near, far])), limits.min), limits.max)
-    call.table["max_kv_tokens"] = 8192
+        value = pick(draw, pick(draw, [[old], near, far], [1, 40, 40]))  # so that shrinking can undo it
+        if value != old:
+            damage.append((target, index, min(max(value, limits.min), limits.max)))
+    return tuple(damage)
 
 
 def alone(call, number, mask_start):
@@ -82,14 +89,12 @@ def refusal_of(call, every_key=False):
 
 
 @functools.cache
-def damaged(name, seed):
-    """A call on the host, and for each request its rows and what they must hold: None for NaN.
-
-    Seed 0 does no damage.
-    """
+def damaged(name, damage):
+    """A call on the host, and for each request its rows and what they must hold: None for NaN."""
     call = build(CASES[name], "cpu")
-    if seed:
-        damage(call, random.Random(f"{name} {seed}"))
+    for target, index, value in damage:
+        call.table[target][index] = value
+        call.table["max_kv_tokens"] = 8192
     bounds = call.table["cu_seqlens_q"].tolist()
     if bounds[0] != 0 or bounds != sorted(bounds) or bounds[-1] > len(call.q):
         return call, [(slice(None), None)]
@@ -115,37 +120,46 @@ def moved(call, device):
 @each_case
 def test_attention(backend, path, name, monkeypatch):
     monkeypatch.delenv("PAGEFILL_CHECK", raising=False)
-    for seed in SEEDS:
-        host, verdicts = damaged(name, seed)
+
+    def check(damage):
+        host, verdicts = damaged(name, damage)
         call = moved(host, backend.device)
         if backend.name == "cpu" and any(expected is None for _, expected in verdicts):
             with pytest.raises(PagefillError, match=f"^({'|'.join(call.table)})"):
                 call.run(backend, path)
             assert call.out.isnan().all(), "a refused call wrote to out"
-            continue
+            return
         out, lse = (x.cpu() for x in call.run(backend, path))
         for rows, expected in verdicts:
             if expected is None:
-                assert out[rows].isnan().all() and lse[rows].isnan().all(), (seed, rows)
+                assert out[rows].isnan().all() and lse[rows].isnan().all(), rows
             else:
-                assert not faults(out[rows], expected.out, expected.out_bound).any(), (seed, rows)
-                assert not faults(lse[rows], expected.lse, expected.lse_bound).any(), (seed, rows)
+                assert not faults(out[rows], expected.out, expected.out_bound).any(), rows
+                assert not faults(lse[rows], expected.lse, expected.lse_bound).any(), rows
+
+    for_all(damages(name), check, EXAMPLES, seed=name, on_gpu=backend.device.type == "cuda")
 
 
-def test_the_damage_is_of_both_kinds():
+@each_case
+def test_the_damage_is_of_both_kinds(name):
     """Some requests are bad. Others only change, or are next to bad ones, and must be right."""
-    for name in CASES:
-        bad = [[expected is None for _, expected in damaged(name, seed)[1]] for seed in SEEDS]
-        assert not any(bad[0]) and sum(any(batch) and not all(batch) for batch in bad) >= 3, name
+    drawn = []
+    for_all(damages(name), drawn.append, EXAMPLES, seed=name)
+    bad = [[expected is None for _, expected in damaged(name, damage)[1]] for damage in drawn]
+    assert not any(bad[0]) and sum(any(batch) and not all(batch) for batch in bad) >= 3
 
 
 @everywhere
 @pytest.mark.parametrize("name", ["block_table", "vectorized", "page_list", "varlen"])
 def test_gather(where, name, monkeypatch):
     """A sound request gets its keys, whatever the others hold. The host's check is off, as it is on a GPU."""
-    monkeypatch.setattr("pagefill.api.gather.check_table", lambda *_: None)
-    for seed in SEEDS if where != "interpreter" else SEEDS[1:2]:
-        host, _ = damaged(name, seed)
+    monkeypatch.setattr("pagefill.runtime.gather_path.check_table", lambda *_: None)
+    slow = where == "interpreter"  # so it gets one damaged table, and no sound one
+
+    def check(damage):
+        if slow and not damage:
+            return
+        host, _ = damaged(name, damage)
         host = dataclasses.replace(host, table=host.table | {"cu_seqlens_q": bounds_of(host.case.q_lens)})
         with running(where) as device:
             call = moved(host, device)
@@ -154,7 +168,7 @@ def test_gather(where, name, monkeypatch):
         for number, rows in enumerate(map(slice, starts[:-1].tolist(), starts[1:].tolist())):
             own = alone(host, number, 0)
             if refusal_of(own, every_key=True):
-                assert all(copy[rows].isnan().any() for copy in copies), (seed, number)
+                assert all(copy[rows].isnan().any() for copy in copies), number
                 continue
             table = own.batch()._table
             (request,) = check_table(table, None, describe_cache(own.k_cache, own.v_cache), None)
@@ -162,12 +176,14 @@ def test_gather(where, name, monkeypatch):
             for copy, pool in zip(copies, pools, strict=True):
                 assert_same(copy[rows], pool[page * size + row])
 
+    for_all(damages(name), check, 2 if slow else EXAMPLES, seed=name, on_gpu=where == "gpu")
+
 
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["block_table", "vectorized"])
 def test_the_write_kernel_skips_slots_outside_the_pool(where, name, monkeypatch):
     monkeypatch.setattr("pagefill.runtime.write._check_slots", lambda *_: None)
-    host, _ = damaged(name, 0)
+    host, _ = damaged(name, ())
     wanted = by_slot(host.k_cache, host.v_cache)
     pool = len(wanted[0])
     slots = torch.tensor([0, pool - 1, pool, -1, 2**31, 2**32 + 1, 2**62, -(2**32) + 2, -(2**63)])

@@ -2,7 +2,7 @@
 
 _QUICK = {
     "test_bad_tables.py": ["test_exceeding_max_kv_tokens_never_truncates[triton-gather]"],
-    "test_draws.py": [f"test_a_drawn_case[triton-{seed}]" for seed in (6, 9, 11)],
+    "test_draws.py": ["test_drawn_cases[triton-39]"],
     "test_fp8.py": [
         "test_dtypes[triton-direct-torch.bfloat16-torch.float8_e4m3fn-128-vectorized]",
         "test_dtypes[triton-direct-torch.float16-torch.float8_e5m2-64-paged]",
@@ -13,6 +13,7 @@ _QUICK = {
         "test_pages_at_the_far_end_of_a_pool_of_over_2_31_elements[triton-vectorized]",
         "test_pages_left_of_the_window_may_be_gone[triton-direct-block_table--1]",
         "test_softcap_saturates[triton-direct]",
+        "test_equal_scores_whose_rounding_alone_would_overflow_p[triton-direct-300-False-64]",
     ],
     "test_heads.py": [
         "test_groups[triton-direct-7-1]",
