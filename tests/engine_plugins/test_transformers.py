@@ -89,12 +89,62 @@ def test_a_compiled_model():
     torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits, rtol=0, atol=1e-3)
 
 
-def test_a_mask_that_is_changed_in_place_is_read_again():
+@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]], ids=["padded", "one"])
+def test_layers_that_are_compiled_one_by_one(prompts):
+    model, inputs = small("llama"), padded(prompts) | {"use_cache": False}
+    expected = model(**inputs).logits
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(model(**inputs).logits, expected, rtol=0, atol=1e-3)
+
+
+def test_generate_compiled_over_a_static_cache():
+    """As on a GPU, where the masks are made outside the compiled code. They must cause no second compile."""
+    graphs = []
+    compiling = transformers.CompileConfig(
+        True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
+    )
+    compiling._compile_all_devices = True
+    ours = generate(small("llama"), PROMPTS, cache_implementation="static", compile_config=compiling)
+    torch.testing.assert_close(
+        ours.logits, generate(small("llama", "eager"), PROMPTS).logits, rtol=0, atol=1e-3
+    )
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e4, False])
+@pytest.mark.parametrize("through", [torch.Tensor.detach, torch.Tensor.numpy])
+def test_a_mask_that_is_changed_in_place_is_read_again(mode, hidden, through):
     model, ids = small("llama"), PROMPTS[0][None]
-    mask = torch.zeros(1, 1, 37, 37)
-    model(ids, attention_mask=mask)
-    mask += torch.full_like(mask, -torch.inf).triu(1)
-    torch.testing.assert_close(model(ids, attention_mask=mask).logits, model(ids).logits)
+    with mode():
+        mask = torch.full((1, 1, 37, 37), True if hidden is False else 0.0)
+        model(ids, attention_mask=mask)
+        through(mask)[0, 0][tuple(through(torch.triu_indices(37, 37, 1)))] = hidden
+        found = model(ids, attention_mask=mask).logits
+    torch.testing.assert_close(found, small("llama", "eager")(ids).logits, rtol=0, atol=1e-3)
+
+
+def test_a_mask_hides_keys_with_minus_1e4_as_bf16_rounds_it():
+    model, ids = small("llama").bfloat16(), PROMPTS[0][None]
+    mask = torch.full((1, 1, 37, 37), -1e4, dtype=torch.bfloat16).triu(1)
+    assert torch.equal(model(ids, attention_mask=mask).logits, model(ids).logits)
+
+
+def test_a_mask_that_is_only_handed_on_is_never_made_as_floats():
+    with mock.patch.object(torch, "full", wraps=torch.full) as full:
+        for cache in ("dynamic", "static"):
+            generate(small("gemma2"), PROMPTS, cache_implementation=cache)
+        small("llama")(PROMPTS[0][None])
+    assert {len(call.args[0]) for call in full.call_args_list if call.args} & {0, 4} == {0}
+
+
+def test_a_decoders_layer_is_causal_without_a_mask():
+    def layer(attention):
+        model, x = small("llama", attention).model, torch.randn(1, 9, 64)
+        return model.layers[0](x, position_embeddings=model.rotary_emb(x, torch.arange(9)[None]))
+
+    torch.testing.assert_close(layer("pagefill"), layer("sdpa"), rtol=0, atol=1e-3)
 
 
 def test_a_models_window_holds_exactly_its_keys():

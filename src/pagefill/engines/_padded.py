@@ -8,8 +8,12 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import pagefill
+from pagefill.engines._lazy_mask import LazyMask, as_floats
 from pagefill.errors import refusal, require_tensor, shown
 
+WAY_ROUND = "a model that needs more must have another attn_implementation"
+
+_HIDDEN = -9984  # -1e4 in bf16. With that added, a key's weight is 0 for any ordinary scores
 _by_tensor = WeakIdKeyDictionary()
 
 
@@ -27,19 +31,36 @@ def attend_padded(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, **options: Any
 ) -> torch.Tensor:
     """`[B, q_len, Hq, Dv]`, with the masking of `scaled_dot_product_attention`."""
+    if len(q) != len(k):  # as for learnt queries, which a batch shares
+        q, k, v = (x.expand(max(len(q), len(k)), -1, -1, -1) for x in (q, k, v))
     requests, _, q_len, _ = q.shape
-    sizes = requests, q_len, k.shape[2]
-    frozen = torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
-    step = _step(k, v)
+    sizes = requests, q_len, k.shape[2], _step(k, v)
+    frozen = _is_frozen(q)
+    if isinstance(mask, LazyMask) and mask.is_plain(q_len, k.shape[2]):
+        mask, causal = None, mask.causal
     if mask is None:
-        batch = (_unmasked if frozen else _kept_unmasked)(*sizes, step, causal, q.device)
+        step, batch = sizes[3], (_unmasked if frozen else _kept_unmasked)(*sizes, causal, q.device)
     else:
-        key = sizes, step, frozen, None if frozen or mask.is_inference() else mask._version
-        step, batch = shared_by_layers(mask, key, lambda: _masked(mask, *sizes, step, frozen))
+        step, batch = _kept_masked(mask, sizes, frozen)
     rows = q.transpose(1, 2).flatten(0, 1)
     rows = rows if rows.stride(-1) == 1 else rows.contiguous()
     out: torch.Tensor = pagefill.attention(rows, _slots(k, step), _slots(v, step), batch, **options)
     return out.view(requests, q_len, *out.shape[1:])
+
+
+def only_selected(mask: torch.Tensor | None, indices: torch.Tensor, kv_len: int) -> torch.Tensor:
+    """`mask` as bools, less the keys that are not among a query's `indices`, `[B, q_len, K]`."""
+    if require_tensor("indices", indices).dim() != 3:
+        raise refusal("indices", shown(indices), "[batch, queries, keys], the same for all heads")
+    selected = torch.zeros(*indices.shape[:2], kv_len + 1, dtype=torch.bool, device=indices.device)
+    selected.scatter_(-1, torch.where(indices < 0, kv_len, indices.long()), True)
+    selected = selected[:, None, :, :kv_len]
+    return selected if mask is None else selected & _seen(mask, _is_frozen(indices))
+
+
+def _is_frozen(x: torch.Tensor) -> bool:
+    """Whether the host cannot look at values."""
+    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _step(k: torch.Tensor, v: torch.Tensor) -> int:
@@ -78,22 +99,45 @@ def _unmasked(
 _kept_unmasked = functools.lru_cache(maxsize=2)(_unmasked)
 
 
+def _kept_masked(
+    mask: torch.Tensor, sizes: tuple[int, int, int, int], frozen: bool
+) -> tuple[int, pagefill.Batch]:
+    if isinstance(mask, LazyMask):
+        if mask.floats is None and (seen := mask.seen) is not None:  # which nobody else can write to
+            return shared_by_layers(seen, (sizes, frozen), lambda: _masked(seen, *sizes, frozen))
+        mask = as_floats(mask)
+    if frozen:
+        return _masked(mask, *sizes, frozen)
+    # Only its values tell whether any other mask was rewritten: inference mode and numpy count no versions.
+    kept = shared_by_layers(require_tensor("attention_mask", mask), sizes, dict)
+    if not kept or not torch.equal(kept["values"], mask):
+        values = mask.clone()
+        kept.update(values=values, result=_masked(values, *sizes, frozen))
+    result: tuple[int, pagefill.Batch] = kept["result"]
+    return result
+
+
+def _seen(mask: torch.Tensor, frozen: bool) -> torch.Tensor:
+    if mask.dtype == torch.bool:
+        return mask.detach()  # another object, so that the batch does not keep its own anchor alive
+    accepted = "bools, or floats that are 0 or at most -1e4, since pagefill adds no bias to scores"
+    seen = mask == 0
+    valid = (seen | (mask <= _HIDDEN)).all()
+    if not mask.is_floating_point() or not (frozen or valid):
+        raise refusal("attention_mask", shown(mask), f"{accepted}; {WAY_ROUND}")
+    if frozen:
+        torch._assert_async(valid, f"attention_mask holds a bias; expected {accepted}")
+    return seen
+
+
 def _masked(
     mask: torch.Tensor, requests: int, q_len: int, kv_len: int, step: int, frozen: bool
 ) -> tuple[int, pagefill.Batch]:
     """The step and the batch. Unless `frozen`, this waits to learn if each row is one range, as is usual."""
     shape = (requests, 1, q_len, kv_len)
-    if require_tensor("attention_mask", mask).dim() != 4 or any(
-        size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)
-    ):
-        raise refusal("attention_mask", shown(mask), f"a mask that broadcasts to {list(shape)}")
-    if mask.dtype == torch.bool:
-        seen = mask.detach()  # another object, so that the batch does not keep its own anchor alive
-    else:
-        seen = mask == 0
-        if frozen or not mask.is_floating_point() or not (seen | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise refusal("attention_mask", shown(mask), "bool values, since pagefill adds no bias to scores")
-    seen = seen.expand(shape)[:, 0]
+    if mask.dim() != 4 or any(size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)):
+        raise refusal("attention_mask", shown(mask), f"a mask that broadcasts to {list(shape)}; {WAY_ROUND}")
+    seen = _seen(mask, frozen).expand(shape)[:, 0]
     if not frozen:
         flags, keys = seen.view(torch.uint8), torch.arange(kv_len, device=seen.device)
         any_seen, start = flags.max(-1, keepdim=True)

@@ -1,17 +1,19 @@
 """pagefill as an `attn_implementation` of Hugging Face transformers."""
 
 import contextlib
+import logging
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 import pagefill
 from pagefill.compat._shared import refuse_given
-from pagefill.engines._padded import attend_padded, shared_by_layers
-from pagefill.errors import PagefillError, refusal
+from pagefill.engines._lazy_mask import lazy_mask
+from pagefill.engines._padded import WAY_ROUND, attend_padded, only_selected, shared_by_layers
+from pagefill.errors import PagefillError, refusal, shown
 
 __all__ = ["continuous_batching", "register"]
 
@@ -21,18 +23,55 @@ __all__ = ["continuous_batching", "register"]
 _PACKED = "pagefill_paged|flash"
 _NOT_PACKED = "A padded batch came inside continuous_batching(model); expected generate_batch"
 # What some models pass to change the scores or to choose keys.
-_UNSUPPORTED = ("position_bias", "sinks", "indices", "block_indices", "head_mask", "output_attentions")
+_UNSUPPORTED = ("position_bias", "sinks", "block_indices")
+
+_check_name = PreTrainedModel.get_correct_attn_implementation
+# These hold names of Python modules.
+_warned: set[str] = set()
+_eager_only: set[str] = set()
 
 
 def register() -> None:
     """Make `attn_implementation="pagefill"` known to transformers."""
     AttentionInterface.register("pagefill", _padded_attention)
-    AttentionMaskInterface.register("pagefill", sdpa_mask)
+    AttentionMaskInterface.register("pagefill", lazy_mask)
+    PreTrainedModel.get_correct_attn_implementation = _on_loading
+
+
+def _on_loading(model: Any, requested_attention: str | None, *arguments: Any, **keywords: Any) -> Any:
+    """Stands in for the method by which a model checks the name, since transformers has no hook for that."""
+    if requested_attention == "pagefill":
+        code = type(model).__module__
+        for name, classes in getattr(sys.modules.get(code), "__dict__", {}).items():
+            if name.endswith("_ATTENTION_CLASSES") and "eager" in classes:  # older code's table, by name
+                classes.setdefault("pagefill", classes["eager"])
+        if _is_shipped(model) and not (model._supports_sdpa or model._supports_flash_attn):
+            _eager_only.add(code)
+        if _has_own_attention(model) and code not in _warned:
+            _warned.add(code)
+            logging.getLogger("pagefill").warning(f"{_own_attention(model)}, so it runs as with eager")
+    return _check_name(model, requested_attention, *arguments, **keywords)
+
+
+def _is_shipped(module: Any) -> bool:
+    """Whether its code is transformers' own."""
+    return type(module).__module__.startswith("transformers.")
+
+
+def _has_own_attention(model: Any) -> bool:
+    """Whether transformers' code for the model has attention layers, and none that calls a plugin."""
+    return _is_shipped(model) and not model._can_set_attn_implementation()
+
+
+def _own_attention(model: Any) -> str:
+    return f"{type(model).__name__} has an attention of its own, which never calls pagefill"
 
 
 @contextlib.contextmanager
 def continuous_batching(model: Any) -> Iterator[None]:
     """Inside this, `model.generate_batch` and its managers use pagefill."""
+    if _has_own_attention(model):
+        raise PagefillError(f"{_own_attention(model)}; use generate, outside continuous_batching")
     AttentionInterface.register(_PACKED, _packed_attention)
     AttentionMaskInterface.register(_PACKED, _no_mask)
     # Only the decoder runs on the paged cache, so other parts of the model keep their attention.
@@ -49,7 +88,10 @@ def continuous_batching(model: Any) -> Iterator[None]:
 
 
 def _options(keywords: dict[str, Any]) -> dict[str, Any]:
-    refuse_given(**{name: keywords[name] for name in ("dropout", *_UNSUPPORTED) if name in keywords})
+    refuse_given(**{name: keywords.get(name) for name in ("dropout", "head_mask", "output_attentions")})
+    for name in _UNSUPPORTED:
+        if keywords.get(name) is not None:
+            raise refusal(name, shown(keywords[name]), f"None; {WAY_ROUND}")
     return {
         "scale": keywords.get("scaling"),
         "softcap": keywords.get("softcap"),
@@ -57,9 +99,9 @@ def _options(keywords: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _is_causal(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
+def _is_causal(module: torch.nn.Module, keywords: dict[str, Any], default: bool) -> bool:
     given = keywords.get("is_causal")
-    return bool(getattr(module, "is_causal", True) if given is None else given)
+    return bool(getattr(module, "is_causal", default) if given is None else given)
 
 
 def _padded_attention(
@@ -70,8 +112,17 @@ def _padded_attention(
     attention_mask: torch.Tensor | None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
-    """A window is part of the mask, which is left out only where plain causality says the same."""
-    causal = query.shape[2] > 1 and _is_causal(module, keywords)
+    """A mask says all that a query sees. Without one, `is_causal` does, as under sdpa.
+
+    Eager attention never reads that, so a layer of transformers' that sees all keys may lack it, or may
+    have it wrong if its model runs with nothing else.
+    """
+    said = type(module).__module__ not in _eager_only and _is_causal(
+        module, keywords, not _is_shipped(module)
+    )
+    causal = said and query.shape[2] > 1
+    if keywords.get("indices") is not None:
+        attention_mask = only_selected(attention_mask, keywords["indices"], key.shape[2])
     return attend_padded(query, key, value, attention_mask, causal, **_options(keywords)), None
 
 
@@ -84,10 +135,12 @@ def _packed_attention(
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
     """Over requests that lie end to end in a batch of one, as the paged cache hands them over."""
-    refuse_given(attention_mask=attention_mask, block_table=keywords.get("block_table"))
-    if not _is_causal(module, keywords):
+    refuse_given(
+        attention_mask=attention_mask, **{name: keywords.get(name) for name in ("block_table", "indices")}
+    )
+    if not _is_causal(module, keywords, True):
         raise refusal("is_causal", False, "a causal model, for continuous batching")
-    window = keywords.get("sliding_window")
+    window = keywords.get("sliding_window") or _cached_window(module)
     options = _options(keywords)
     options["window"] = (window - 1, 0) if window else None
     rows = query[0].transpose(0, 1)
@@ -106,6 +159,14 @@ def _packed_attention(
         key, value = keywords["cache"].update(key, value, module.layer_idx, *indices)
     batch = shared_by_layers(cu_k, None, lambda: pagefill.Batch.from_varlen(cu_q, cu_k.detach()))
     return pagefill.attention(rows, key, value, batch, **options)[None], None
+
+
+def _cached_window(module: Any) -> int | None:
+    """The window that the paged cache gives a layer. Some models say theirs only through the mask."""
+    config = getattr(module, "config", None)
+    types = getattr(config, "layer_types", None)
+    slides = types is None or types[module.layer_idx] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 def _rows(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
