@@ -21,7 +21,7 @@ has = $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find
 optional = if $(call has,$(1)); then (set -x; $(PYTHON) -m $(1) $(2)); \
 	else echo "SKIPPED: $(1) $(2): $(PYTHON) has no $(1)"; fi
 
-.PHONY: demo test lint types pytest test-engines
+.PHONY: demo test lint types pytest test-engines test-transformers
 
 demo: $(RUNTIME)
 	$(PYTHON) -m pagefill demo
@@ -43,6 +43,11 @@ pytest: $(TOOLS)
 # The real vLLM and SGLang, on the CPU, in an environment of their own.
 test-engines: .venv-engines/.ready
 	OMP_NUM_THREADS=1 .venv-engines/bin/python -m pytest --noconftest tests/engines $(PYTEST_FLAGS)
+
+# Every model type of transformers against eager attention. It goes on from the types that SWEEP holds.
+SWEEP ?= .pytest_cache/sweep.jsonl
+test-transformers: $(TOOLS)
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(PYTHON) tests/support/sweep.py $(SWEEP) $(MODELS)
 
 # torch warns at every start without numpy.
 .venv/.runtime: pyproject.toml
