@@ -1,5 +1,6 @@
 """Stands for the parts of vLLM that its plugin imports, and for the runner that drives one layer."""
 
+import contextlib
 import dataclasses
 from types import SimpleNamespace as Names
 
@@ -44,14 +45,14 @@ def local_lens(lens, ranks, rank, interleave):
     return ((keys < lens[:, None]) & (keys // interleave % ranks == rank)).sum(1).int()
 
 
-def vllm_backend(shuffled=False, group=None):
+def vllm_backend(config, shuffled=False, group=None):
     """`group` stands for the ranks of decode context parallelism."""
     ranks, rank = (group.world_size, group.rank) if group else (1, 0)
     envs = Names(VLLM_BATCH_INVARIANT=False, VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=shuffled)
     kinds = ("decoder", "encoder", "encoder_only", "encoder_decoder")
     modules = {
         "vllm": {"envs": envs, "__version__": "0.35.0"},
-        "vllm.config": {"CUDAGraphMode": Names(FULL="FULL")},
+        "vllm.config": {"CUDAGraphMode": Names(FULL="FULL"), "get_current_vllm_config": lambda: config},
         "vllm.distributed.parallel_state": {
             "get_dcp_world_size_and_rank": lambda enabled: (ranks, rank) if enabled else (1, 0),
             "get_dcp_group": lambda: group,
@@ -78,16 +79,42 @@ def vllm_backend(shuffled=False, group=None):
     return load_plugin("_vllm.backend", modules).PagefillBackend
 
 
+def vllm_config(device, graphs):
+    compilation = Names(static_forward_context={}, max_cudagraph_capture_size=64)
+    compilation.cudagraph_mode = Names(mixed_mode=lambda: graphs)
+    return Names(
+        attention_config=Names(use_non_causal=False),
+        cache_config=Names(block_size=PAGE),
+        compilation_config=compilation,
+        device_config=Names(device=torch.device(device)),
+        model_config=Names(is_mm_prefix_lm=False, is_diffusion=False),
+        parallel_config=Names(cp_kv_cache_interleave_size=4),
+        scheduler_config=Names(max_num_batched_tokens=64),
+    )
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    """As vLLM sets it while it makes a model."""
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 class Vllm:
     """A layer and the runner's fixed buffers, padded to 8 requests and 64 tokens."""
 
     def __init__(self, device, layout="NHD", cache="auto", graphs="PIECEWISE", group=None, **options):
         self.device, self.dtype = device, BF16 if cache == "auto" else FP8
-        backend = vllm_backend(layout == "shuffled", group)
-        with torch.device(device):
+        config = vllm_config(device, graphs)
+        backend = vllm_backend(config, layout == "shuffled", group)
+        with torch.device(device), default_dtype(BF16):
             self.impl = backend.get_impl_cls()(Q_HEADS, SIZE, 0.1, HEADS, kv_cache_dtype=cache, **options)
-            self.layer = Names(impl=self.impl, _q_scale=torch.tensor(1.0))
-            self.layer._k_scale, self.layer._v_scale = torch.tensor([0.25, 0.5])
+            self.layer = Names(impl=self.impl, head_size_v=SIZE)
+        with torch.device(device):
+            self.layer._q_scale, self.layer._k_scale, self.layer._v_scale = torch.tensor([1.0, 0.25, 0.5])
             self.qkv = torch.zeros(64, Q_HEADS + 2 * HEADS, SIZE, dtype=BF16)
             self.out = torch.full((64, Q_HEADS, SIZE), torch.nan, dtype=BF16)
             self.starts, self.lens, self.table = (
@@ -95,11 +122,9 @@ class Vllm:
             )
             self.slots = torch.full((64,), -1)
             self.allocate(layout, 16 * (cache == "fp8_per_token_head"))
-        compilation = Names(static_forward_context={"layer": self.layer}, max_cudagraph_capture_size=64)
-        compilation.cudagraph_mode = Names(mixed_mode=lambda: graphs)
-        config = Names(compilation_config=compilation, scheduler_config=Names(max_num_batched_tokens=64))
-        config.parallel_config = Names(cp_kv_cache_interleave_size=4)
-        self.builder = backend.get_builder_cls()(Names(dcp_sharded=True), ["layer"], config, self.out.device)
+        config.compilation_config.static_forward_context["layer"] = self.layer
+        spec = Names(dcp_sharded=True, block_size=PAGE)
+        self.builder = backend.get_builder_cls()(spec, ["layer"], config, self.out.device)
 
     def allocate(self, layout="NHD", scale_bytes=0):
         stored = torch.uint8 if self.dtype == FP8 else BF16

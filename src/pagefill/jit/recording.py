@@ -64,10 +64,10 @@ def _real_gpu(device: torch.device) -> Gpu:
     return Gpu(chip, gpu.multi_processor_count)
 
 
-def warn_of_builds() -> None:
+def warn_of_builds(on: bool = True) -> None:
     """From now on, log each kernel that a call has to wait for, since it was not built ahead."""
     global _warns
-    _warns = True
+    _warns = on
 
 
 def note_build(name: str) -> None:

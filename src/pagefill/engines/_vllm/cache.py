@@ -28,6 +28,15 @@ class CacheFormat(NamedTuple):
         fp8 = torch.float8_e5m2 if name == "fp8_e5m2" else e4m3 if name.startswith("fp8") else None
         return cls(heads, head_size, fp8, name == BY_TOKEN, shuffled)
 
+    def empty(self, pages: int, page_size: int, value_size: int, dtype: torch.dtype) -> torch.Tensor:
+        """A meta tensor like the one that vLLM gives a layer of a model in `dtype`, in its default layout."""
+        dtype, row = dtype if self.fp8 is None else torch.uint8, self.head_size + value_size
+        if self.shuffled:
+            halves = torch.empty(2, pages, page_size, self.heads * row // 2, dtype=dtype, device="meta")
+            return halves.transpose(0, 1)
+        shape = pages, page_size, self.heads, row + SCALE_BYTES * self.by_token
+        return torch.empty(shape, dtype=dtype, device="meta").transpose(1, 2)
+
     def views(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
         """K, V and any scales by token, from `[P, H, S, row]` or the shuffled `[P, 2, S, H * D]`."""
         if self.fp8 is not None:

@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from pagefill import attention, env, write_kv
+from pagefill.engines._startup import start_builds
+from pagefill.engines._vllm import ahead
 from pagefill.engines._vllm.cache import CACHE_NAMES, E4M3_NAMES, CacheFormat
 from pagefill.engines._vllm.context_parallel import attend_across_ranks
 from pagefill.engines._vllm.metadata import PagefillMetadata
@@ -72,6 +75,7 @@ class PagefillImpl(AttentionImpl):
         }
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self._require_supported(attn_type, others | {"chunk_lookback": chunk_lookback >= 0})
+        self._start_builds(get_current_vllm_config(), attn_type == AttentionType.ENCODER_DECODER)
 
     def _require_supported(self, attn_type: str, others: dict[str, Any]) -> None:
         for name, value in others.items():
@@ -89,6 +93,34 @@ class PagefillImpl(AttentionImpl):
         ):
             if used and self._sharded:
                 raise unsupported(f"{feature} under decode context parallelism", NO_DCP)
+
+    def _start_builds(self, config: Any, is_cross: bool) -> None:
+        """They run while vLLM loads weights and compiles. Only the builder will know the last two sizes."""
+        model, options = config.model_config, self._options
+        self.kind = ahead.Layer(
+            q_heads=self.num_heads,
+            dtype=torch.get_default_dtype(),
+            cache=self._format,
+            causal=frozenset({not is_cross, not (is_cross or config.attention_config.use_non_causal)}),
+            ranged=model.is_mm_prefix_lm or model.is_diffusion or self._sharded,
+            window="window" in options,
+            softcap="softcap" in options,
+            alibi="alibi_slopes" in options,
+            sink_logits="sink_logits" in options,
+            invariant="invariant" in options,
+            fp8_queries=self.supports_quant_query_input,
+            ranks=self.dcp_world_size if self._sharded else 1,
+            value_size=self.head_size,
+            page_size=0 if self.is_encoder else config.cache_config.block_size,
+        )
+        earlier = (
+            getattr(m, "impl", None) for m in config.compilation_config.static_forward_context.values()
+        )
+        kinds = [impl.kind for impl in earlier if isinstance(impl, PagefillImpl)]
+        if self.kind not in kinds:
+            start_builds(
+                ahead.calls(ahead.with_equal_pages([*kinds, self.kind])), config.device_config.device
+            )
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """When weights are loaded anew, graphs still hold the address of this copy."""

@@ -18,7 +18,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
 
 from pagefill import Batch
-from pagefill.engines._startup import announce
+from pagefill.engines._startup import announce, finish_builds, start_builds
+from pagefill.engines._vllm import ahead
 
 
 @dataclasses.dataclass
@@ -39,7 +40,11 @@ class PagefillBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         announce("vLLM", vllm.__version__, device)
         compilation = vllm_config.compilation_config
-        self._encoder = compilation.static_forward_context[layer_names[0]].impl.is_encoder
+        layers = [compilation.static_forward_context[name] for name in layer_names]
+        self._encoder = layers[0].impl.is_encoder
+        page_size = 0 if self._encoder else kv_cache_spec.block_size
+        self._unbuilt = {m.impl.kind._replace(value_size=m.head_size_v, page_size=page_size) for m in layers}
+        start_builds(ahead.calls(self._unbuilt), device)
         self._ranks, self._rank = get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded and not self._encoder)
         self._interleave = vllm_config.parallel_config.cp_kv_cache_interleave_size
         self._longest_in_graph = max_decode_query_len(vllm_config)
@@ -62,6 +67,8 @@ class PagefillBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PagefillMetadata:
         common = common_attn_metadata
+        if self._unbuilt:
+            self._finish_builds(common.causal)
         if self._encoder:
             return PagefillMetadata(common, Batch.from_varlen(common.query_start_loc), False)
         causal, several = common.causal, common.max_query_len > 1
@@ -83,6 +90,14 @@ class PagefillBuilder(AttentionMetadataBuilder):
         """The lengths have changed in place, and a `Batch` keeps its plan. The host's bound is stale too."""
         common = metadata.common.replace(seq_lens_cpu_upper_bound=None, mm_req_doc_ranges=None)
         metadata.batch = self.build(0, common).batch
+
+    def _finish_builds(self, causal: bool | torch.Tensor) -> None:
+        """At the first of vLLM's warm-up steps, which shows whether a wrapper turns causality off."""
+        seen = {False} if causal is False else set()
+        finish_builds(
+            ahead.calls(kind._replace(causal=kind.causal | seen) for kind in self._unbuilt), self.device
+        )
+        self._unbuilt.clear()
 
     def _batch(self, common: CommonAttentionMetadata, **keywords: Any) -> Batch:
         table, lens = common.block_table_tensor, common.seq_lens

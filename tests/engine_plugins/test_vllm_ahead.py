@@ -1,0 +1,123 @@
+"""The kernels that vLLM's plugin and `warm --engine vllm` build ahead are those that its steps launch."""
+
+import json
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+
+import pagefill
+from compat_support import FP8, HEADS, Q_HEADS, SIZE, Ragged
+from engine_stubs import PAGE
+from pagefill.cli import main, warm
+from pagefill.jit import recording
+from pagefill.spec.table import Table
+from vllm_stubs import Vllm
+
+LLAMA = {"num_attention_heads": Q_HEADS, "num_key_value_heads": HEADS, "head_dim": SIZE, "dtype": "bfloat16"}
+SINKS = torch.nn.Parameter(torch.zeros(Q_HEADS), requires_grad=False)
+
+
+def builds_of(calls):
+    """By what each is made from, since a name does not say all of it."""
+    jobs = {}
+    for call in calls:
+        for gathers in (False, True):
+            with recording.into(recording.Recording(recording.Gpu("sm_90", 132), gathers, jobs)):
+                call()
+    return set(jobs)
+
+
+def on_meta(value):
+    if isinstance(value, pagefill.Batch):
+        return pagefill.Batch(Table._make(map(on_meta, value._table)))
+    if not isinstance(value, torch.Tensor):
+        return value
+    memory = torch.empty(value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device="meta")
+    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def launched(engine, monkeypatch, **changes):
+    """The builds that a prompt's step would need on a GPU."""
+    calls, names = [], engine.impl.forward.__globals__
+
+    def recorder(function):
+        return lambda *given, **named: calls.append(
+            lambda: function(*map(on_meta, given), **{name: on_meta(value) for name, value in named.items()})
+        )
+
+    for function in pagefill.attention, pagefill.write_kv:
+        monkeypatch.setitem(names, function.__name__, recorder(function))
+    engine.load(Ragged("cpu", [(40, 40), (24, 24)]))
+    query = engine.qkv[:, :Q_HEADS].to(FP8) if engine.impl.supports_quant_query_input else None
+    engine.forward(engine.build(**changes), query)
+    return builds_of(calls)
+
+
+def warmed(folder, monkeypatch, config, flags=""):
+    (folder / "config.json").write_text(json.dumps(config))
+    builds = set()
+    monkeypatch.setattr(warm, "jobs_of", lambda calls, gpu: builds.update(builds_of(calls)) or [])
+    assert main(f"warm --engine vllm --chip sm_90 --config {folder} {flags}".split()) == 0
+    return builds
+
+
+@pytest.mark.parametrize(
+    ("layout", "cache", "variable"),
+    [
+        ("NHD", "auto", None),
+        ("HND", "fp8", None),
+        ("NHD", "fp8", "PAGEFILL_FP8_QUERIES"),
+        ("NHD", "fp8_per_token_head", None),
+        ("shuffled", "fp8", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"),
+    ],
+)
+def test_each_cache(tmp_path, monkeypatch, layout, cache, variable):
+    if variable:
+        monkeypatch.setenv(variable, "1")
+    engine = Vllm("cpu", layout, cache)
+    ahead = engine.builder.build.__globals__["ahead"]
+    promised = builds_of(ahead.calls(engine.builder._unbuilt))
+    assert launched(engine, monkeypatch) == promised
+    assert warmed(tmp_path, monkeypatch, LLAMA, f"--kv-cache-dtype {cache}") == promised
+
+
+def test_windows_a_cap_sinks_and_images(tmp_path, monkeypatch):
+    config = LLAMA | {"layer_types": ["sliding_attention"], "sliding_window": 9, "is_mm_prefix_lm": True}
+    config |= {"attn_logit_softcapping": 2.0, "add_swa_attention_sink_bias": True}
+    engine = Vllm("cpu", sliding_window=9, logits_soft_cap=2.0, sinks=SINKS)
+    text, images = (
+        launched(engine, monkeypatch, mm_req_doc_ranges=spans) for spans in (None, {0: [(3, 20)]})
+    )
+    assert text < text | images == warmed(tmp_path, monkeypatch, config)
+
+
+def test_an_encoder(tmp_path, monkeypatch):
+    engine = Vllm("cpu", attn_type="encoder_only")
+    engine.cache = torch.tensor([])
+    assert launched(engine, monkeypatch) == warmed(tmp_path, monkeypatch, LLAMA | {"is_causal": False})
+
+
+def test_layers_with_narrower_heads_get_longer_pages(tmp_path, monkeypatch):
+    config = LLAMA | {"sliding_window": 9, "swa_head_dim": SIZE // 2}
+    builds = [build for build in warmed(tmp_path, monkeypatch, config) if isinstance(build, tuple)]
+    assert {(build.head_size, build.page_size) for build in builds} == {(SIZE, PAGE), (SIZE // 2, 2 * PAGE)}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--engine vllm", "--engine needs --config"),
+        ("--config {} --kv-cache-dtype fp8", "--kv-cache-dtype needs --engine"),
+        ("--engine vllm --config {} --kv-cache-dtype int4", "--kv-cache-dtype is 'int4'"),
+        ("--engine vllm --config {} --window", "--window cannot go with --engine"),
+        ("--engine vllm --config {} --backend triton", "--backend cannot go with --engine"),
+        ("--engine vllm --config {} --page-size 16 32", "one value"),
+    ],
+)
+def test_bad_usage_is_refused(tmp_path, capsys, line, message):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    assert main(["warm", *line.format(tmp_path).split()]) == 2
+    assert message in capsys.readouterr().err
