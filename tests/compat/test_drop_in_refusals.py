@@ -21,6 +21,9 @@ UNREAD = """
     rotary_seqlens use_tensor_cores fa_version ver cp_tot_seqused_k
 """.split()  # noqa: SIM905
 ANY_LAST_AXIS = ("v", "paged_kv_indices", "indices", "qkv")
+DIFFERENTIABLE = [
+    getattr(fa, name) for fa in (flash_attn, flash_attn_3) for name in fa.__all__ if name.endswith("_func")
+]
 TENSOR_FAULTS = {
     "more axes": lambda x: x[None, None, None].expand(2, 1, 1, *x.shape),
     "no axes": lambda x: x.flatten()[0],
@@ -294,6 +297,8 @@ def test_a_bad_tensor(make):
             for fault, spoil in TENSOR_FAULTS.items():
                 if fault == "cut short" and (name in ANY_LAST_AXIS or name.endswith("_buf")):
                     continue  # V has a head size of its own, and the others are judged by a later call
+                if fault == "gradients" and call.function in DIFFERENTIABLE and re.fullmatch("[qkv]+", name):
+                    continue
                 text = call.refusal(**{name: spoil(good)})
                 # Of two tensors that disagree, either may be named.
                 if text is None or (name not in text and fault not in ("elsewhere", "cut short")):

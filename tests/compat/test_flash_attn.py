@@ -211,6 +211,15 @@ def test_rectangular_and_packed_forms(fa, device, theirs, ours):
         r.check(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), **ours)
 
 
+@both
+def test_inputs_may_require_gradients_until_one_is_asked_for(fa):
+    r = Ragged("cpu")
+    out = fa.flash_attn_varlen_func(r.q.clone().requires_grad_(), r.k, r.v, r.cu_q, r.cu_k, *r.longest)
+    r.check(out.detach())
+    with pytest.raises(PagefillError, match="no backward pass"):
+        out.mul_(2).sum().backward()
+
+
 def test_padding_goes_and_comes_back():
     states, mask = torch.arange(1.0, 25).view(2, 4, 3), torch.tensor([[0, 1, 1, 0], [1, 1, 1, 0]])
     unused = torch.tensor([[0, 0, 0, 1], [0, 0, 0, 0]])

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from pagefill.compat._flash.attend import CACHE_NAMES, NAMES, Result, attend, attend_to_cache
+from pagefill.compat._flash.forward_only import forward_only
 from pagefill.compat._flash.rotary import Rotary
 from pagefill.compat._flash.rows import RECTANGULAR, unpacked
 from pagefill.compat._shared import Window, missing_name, peer_names, refuse_given
@@ -21,6 +22,7 @@ __getattr__ = functools.partial(missing_name, __name__)
 
 
 @peer_names(**NAMES, return_lse="return_attn_probs")
+@forward_only
 def flash_attn_func(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -50,6 +52,7 @@ def flash_attn_func(
 
 
 @peer_names(q="qkv", k="qkv", v="qkv")
+@forward_only
 def flash_attn_qkvpacked_func(
     qkv: torch.Tensor,
     softmax_scale: float | None = None,
@@ -81,6 +84,7 @@ def flash_attn_qkvpacked_func(
 
 
 @peer_names(**NAMES, return_lse="return_attn_probs")
+@forward_only
 def flash_attn_varlen_func(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pagefill.compat._flash.attend import CACHE_NAMES, NAMES, Result, attend, attend_to_cache
+from pagefill.compat._flash.forward_only import forward_only
 from pagefill.compat._flash.rotary import Rotary
 from pagefill.compat._flash.rows import RAGGED, RECTANGULAR, unpacked
 from pagefill.compat._shared import Window, missing_name, peer_names, refuse_dropout
@@ -30,6 +31,7 @@ def _forward(
 
 
 @peer_names(**_NAMES)
+@forward_only
 def flash_attn_func(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -49,6 +51,7 @@ def flash_attn_func(
 
 
 @peer_names(**_KV_NAMES)
+@forward_only
 def flash_attn_kvpacked_func(
     q: torch.Tensor,
     kv: torch.Tensor,
@@ -67,6 +70,7 @@ def flash_attn_kvpacked_func(
 
 
 @peer_names(**_QKV_NAMES)
+@forward_only
 def flash_attn_qkvpacked_func(
     qkv: torch.Tensor,
     dropout_p: float = 0.0,
@@ -84,6 +88,7 @@ def flash_attn_qkvpacked_func(
 
 
 @peer_names(**_NAMES)
+@forward_only
 def flash_attn_varlen_func(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -109,6 +114,7 @@ def flash_attn_varlen_func(
 
 
 @peer_names(**_KV_NAMES)
+@forward_only
 def flash_attn_varlen_kvpacked_func(
     q: torch.Tensor,
     kv: torch.Tensor,
@@ -131,6 +137,7 @@ def flash_attn_varlen_kvpacked_func(
 
 
 @peer_names(**_QKV_NAMES, cu_seqlens_q="cu_seqlens", cu_seqlens_k="cu_seqlens")
+@forward_only
 def flash_attn_varlen_qkvpacked_func(
     qkv: torch.Tensor,
     cu_seqlens: torch.Tensor,
