@@ -135,6 +135,23 @@ def test_write_builds_once(layout, dtype, scales):
     assert layout != "paged" or set(accesses(built[0], "st")) == {16}
 
 
+def test_one_write_serves_every_slice_of_a_cache():
+    new = torch.zeros(1, 2, 128, dtype=BF16)
+    with building() as built:
+        for length in (2, 3, 16):
+            pagefill.write_kv(new, new, *(cache[:, :length] for cache in caches("paged", BF16, 128)), [0])
+    assert len({kernel.hash for kernel in built}) == 1
+
+
+def test_positions_and_slots_build_once():
+    with building() as built:
+        for form in ("block_table", "page_list", "token_table"):
+            batch = build(Case([(2, 20)], form=form), "cpu").batch()
+            batch.positions(2, 16)
+            batch.slots(70, 16)
+    assert len({kernel.hash for kernel in built}) == 1
+
+
 def test_merge_builds_once():
     with building() as built:
         for tokens in (1, 16, 7):
@@ -151,4 +168,5 @@ def test_the_kernels_build_for_amd():
         pagefill.gather(call.k_cache, call.v_cache, call.batch())
         pagefill.write_kv(new, new, call.k_cache, call.v_cache, [0])
         pagefill.merge([new], [torch.zeros(1, 2)])
-    assert len(built) == 5 and all(kernel.asm["hsaco"] for kernel in built)
+        call.batch().slots(1, 16)
+    assert len(built) == 6 and all(kernel.asm["hsaco"] for kernel in built)

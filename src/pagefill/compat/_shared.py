@@ -62,6 +62,11 @@ def refuse_dropout(dropout_p: float) -> None:
         raise refusal("dropout_p", dropout_p, "0, since pagefill is for inference")
 
 
+def is_invariant(num_splits: int) -> bool:
+    """Engines ask for one split to make results independent of the batch."""
+    return require_integer("num_splits", num_splits, -1) == 1
+
+
 def plain(value: Any) -> Any:
     """A number or flag as Python's own. The peers' bindings also take NumPy's, and tensors with no axes."""
     if value is None or isinstance(value, (int, float)):

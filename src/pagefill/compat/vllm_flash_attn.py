@@ -5,9 +5,16 @@ import functools
 import torch
 
 from pagefill.compat import flash_attn_3
-from pagefill.compat._flash.attend import NAMES, Result, attend, is_invariant
+from pagefill.compat._flash.attend import NAMES, Result, attend
 from pagefill.compat._flash.scores import for_fp8
-from pagefill.compat._shared import Window, missing_name, peer_names, refuse_dropout, refuse_given
+from pagefill.compat._shared import (
+    Window,
+    is_invariant,
+    missing_name,
+    peer_names,
+    refuse_dropout,
+    refuse_given,
+)
 from pagefill.errors import refusal, require_integer, require_tensor, shown
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Where a cache keeps each element, for Triton kernels. Every layout goes through `addresses`."""
+"""Where a cache keeps each element, for Triton kernels. Every layout goes through `addresses_in`."""
 
 import math
 from typing import NamedTuple
@@ -43,9 +43,16 @@ def addresses(
     pool: Pool, slot: tl.tensor, head: tl.tensor, channel: tl.tensor, SIDE: tl.constexpr
 ) -> tl.tensor:
     """`slot`, `head` and `channel` broadcast together."""
+    return addresses_in(pool, slot // SIDE.page_size, slot % SIDE.page_size, head, channel, SIDE)
+
+
+@jit
+def addresses_in(
+    pool: Pool, page: tl.tensor, row: tl.tensor, head: tl.tensor, channel: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """Of a linear side, this reads no `page_size`."""
     X: tl.constexpr = 128 // SIDE.bits.primitive_bitwidth
-    page, row = (slot // SIDE.page_size).to(tl.int64), slot % SIDE.page_size
-    start = stride(page * pool.page + head.to(tl.int64) * pool.head, SIDE.bits, SIDE.alignment)
+    start = stride(page.to(tl.int64) * pool.page + head.to(tl.int64) * pool.head, SIDE.bits, SIDE.alignment)
     if SIDE.order == "linear":
         inside = stride(row.to(tl.int64) * pool.row, SIDE.bits, SIDE.alignment) + channel
     elif SIDE.order == "channels":

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from pagefill.jit.structs import I32, I64, Struct, Words
 from pagefill.jit.triton_kernel import variant
-from pagefill.jit.triton_language import jit, pointer, read_at, within
-from pagefill.kv.spans import TableArgs, key_span, table_args
+from pagefill.jit.triton_language import jit, pointer
+from pagefill.kv.spans import TableArgs, key_slot, key_span, table_args
 from pagefill.spec.cache import Cache
 from pagefill.spec.table import Table
 
@@ -70,19 +70,14 @@ def lay_out_requests(a: _Args, B: tl.constexpr) -> None:
 @jit
 def find_slots(a: _Args, B: tl.constexpr) -> None:
     """Write the slot of each gathered row, or -1."""
-    starts, entries = pointer(a.starts, tl.int32, 4), a.table.entries
+    starts = pointer(a.starts, tl.int32, 4)
     row = tl.program_id(0) * B.block + tl.arange(0, B.block)
     used = (row < a.rows) & (row < tl.load(starts + a.table.requests))
     request = request_at(starts, a.table.requests, row, used, 1, 0)
     base = tl.load(pointer(a.bases, tl.int64, 8) + request, used, -1)
     key = row - tl.load(starts + request, used, 0)
-    entry = read_at(
-        entries, base + key // a.keys_per_entry * entries.stride, (base >= 0) & (entries.data != 0)
-    )
-    entry = tl.where(entries.data != 0, entry, base + key)
-    slot = entry.to(tl.int32) * a.keys_per_entry + key % a.keys_per_entry
-    good = (base >= 0) & within(entry, 0, a.limit)
-    tl.store(pointer(a.slots, tl.int32, 16) + row, tl.where(good, slot, -1), row < a.rows)
+    slot = key_slot(a.table, base, key, base >= 0, a.keys_per_entry, a.limit)
+    tl.store(pointer(a.slots, tl.int32, 16) + row, slot, row < a.rows)
 
 
 @jit

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pagefill.spec.cache import Cache, as_bits
+from pagefill.spec.limits import MAX_SLOTS
 from pagefill.spec.scales import SMALLEST_SCALE, Written
 from pagefill.spec.spans import key_spans
 from pagefill.spec.table import Table
@@ -21,7 +22,7 @@ def gather_indices(
     rows, and one that ends past `capacity` has -1 in those that it has. With `mark_bad`, there are B more
     rows, and either kind of request has exactly one, of slot -1.
     """
-    spans = key_spans(table, cache)
+    spans = key_spans(table, cache.pages, cache.page_size)
     firsts, lengths, good = spans.first, spans.sound_lengths(), spans.placed & spans.measured
     good &= lengths.cumsum(0) <= capacity
     lengths = lengths.where(good, 1) if mark_bad else lengths
@@ -30,16 +31,46 @@ def gather_indices(
 
     request = torch.repeat_interleave(lengths * good)
     key = torch.arange(len(request), device=starts.device) - ((lengths * good).cumsum(0) - lengths)[request]
-    keys_per_entry = table.keys_per_entry(cache.page_size)
-    if table.entries is None:
-        entry = firsts[request] + key
-    elif table.form == "page_list":
-        entry = table.entries[firsts[request] + key // keys_per_entry].long()
-    else:
-        entry = table.entries[firsts[request], key // keys_per_entry].long()
-    found = (entry >= 0) & (entry < cache.slots // keys_per_entry)
-    slots[starts[request] + key] = (entry * keys_per_entry + key % keys_per_entry).where(found, -1).int()
+    slots[starts[request] + key] = _key_slots(table, firsts[request], key, cache.pages, cache.page_size).int()
     return slots, starts.clamp(max=2**31 - 1).int()
+
+
+def _key_slots(
+    table: Table, first: torch.Tensor, key: torch.Tensor, pages: int, page_size: int
+) -> torch.Tensor:
+    """The slot of each key of the span that starts at `first`, or -1 where its entry is bad."""
+    keys_per_entry = table.keys_per_entry(page_size)
+    if table.entries is None:
+        entry = first + key
+    elif table.form == "page_list":
+        entry = table.entries[first + key // keys_per_entry].long()
+    else:
+        entry = table.entries[first, key // keys_per_entry].long()
+    found = (entry >= 0) & (entry < pages * page_size // keys_per_entry)
+    return (entry * keys_per_entry + key % keys_per_entry).where(found, -1)
+
+
+def locate_tokens(table: Table, page_size: int, as_slots: bool, out: torch.Tensor) -> None:
+    """Fill `out` with each new token's position, or its slot. Whatever is bad or padding gives -1."""
+    out.fill_(-1)
+    bounds, pages = table.cu_seqlens_q.long(), MAX_SLOTS // page_size
+    if bounds[0] != 0 or bounds[-1] > len(out) or (bounds[1:] < bounds[:-1]).any():
+        return
+    spans, q_lens = key_spans(table, pages, page_size), bounds.diff()
+    good, request = spans.placed & spans.measured, torch.repeat_interleave(q_lens)
+    token = torch.arange(len(request), device=out.device)
+    index = token - bounds[request]
+    if table.rule == "tree_mask" and table.rule_data is not None:
+        stops = q_lens.square().cumsum(0)
+        good &= stops <= len(table.rule_data)
+        for b in [] if as_slots else good.nonzero()[:, 0].tolist():
+            size = int(q_lens[b])
+            block = table.rule_data[stops[b] - size * size : stops[b]].view(size, size)
+            index[bounds[b] : bounds[b + 1]] = block.sum(1) - 1
+    place = (spans.length - q_lens)[request] + index
+    kept = good[request] & (place >= 0)
+    first, place = spans.first[request[kept]], place[kept]
+    out[token[kept]] = _key_slots(table, first, place, pages, page_size) if as_slots else place
 
 
 def gather_rows(

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from pagefill.jit.structs import I32, I64, Struct
 from pagefill.jit.tensors import Column, column
-from pagefill.jit.triton_language import jit, numbered, read, within
+from pagefill.jit.triton_language import jit, numbered, read, read_at, within
 from pagefill.spec import masking
 from pagefill.spec.spans import table_height
 from pagefill.spec.table import Form, Table
@@ -71,3 +71,21 @@ def key_span(table: TableArgs, b: tl.tensor, real: tl.tensor) -> Span:
     measured = real & within(length, 0, FAR) & (length <= room) & (placed | ~spans)
     measured &= within(given, 1, table.row_keys + 1) | ~ragged
     return Span(tl.where(measured & placed, row, 0) * table.row_stride, length, measured, measured & placed)
+
+
+@jit
+def key_slot(
+    table: TableArgs,
+    base: tl.tensor,
+    key: tl.tensor,
+    wanted: tl.tensor,
+    keys_per_entry: tl.tensor,
+    limit: tl.tensor,
+) -> tl.tensor:
+    """The slot of each `wanted` key of the span at `base`, if its entry is from 0 to below `limit`; or -1."""
+    entries, key = table.entries, key.to(tl.int32)
+    column = (key // keys_per_entry).to(tl.int64)
+    entry = read_at(entries, base + column * entries.stride, wanted & (entries.data != 0))
+    entry = tl.where(entries.data != 0, entry, base + key)
+    slot = entry.to(tl.int32) * keys_per_entry + key % keys_per_entry
+    return tl.where(wanted & within(entry, 0, limit), slot, -1)

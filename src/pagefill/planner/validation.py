@@ -54,7 +54,7 @@ def check_table(table: Table, tokens: int | None, cache: Cache, masking: Masking
     """
     bounds = _query_bounds(table, None if masking is None else tokens)
     requests, mask_size = [], 0
-    spans = key_spans(table, cache)
+    spans = key_spans(table, cache.pages, cache.page_size)
     _check_spans(table, cache, spans)
     for number, (start, kv_len) in enumerate(zip(spans.first.tolist(), spans.length.tolist(), strict=True)):
         q_len = bounds[number + 1] - bounds[number]

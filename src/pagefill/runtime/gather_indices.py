@@ -62,7 +62,7 @@ def route_for(
     if capacity is None:
         if device.type != "cpu":
             raise no_bound("a gather on a GPU")
-        capacity = int(key_spans(table, cache).sound_lengths().sum())
+        capacity = int(key_spans(table, cache.pages, cache.page_size).sound_lengths().sum())
     elif may_reuse and device.type != "meta" and _is_reusable(table, cache, capacity):
         assert table.entries is not None
         return checked_route(Route("reuse", table.entries.shape[0]), table)

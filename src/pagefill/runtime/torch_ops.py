@@ -14,7 +14,7 @@ from pagefill import env
 from pagefill.jit.streams import current_stream, is_capturing, made_current
 from pagefill.jit.torch_library import once_a_trace, operator
 from pagefill.planner.validation import check_table
-from pagefill.runtime import batch_state, dispatch
+from pagefill.runtime import batch_state, dispatch, positions
 from pagefill.runtime.gather_indices import checked_route, fresh_indices, key_bound, no_bound
 from pagefill.runtime.gather_path import copy_rows, empty_rows
 from pagefill.runtime.memo import checked
@@ -72,6 +72,11 @@ def traced_write(
     given, computed = ((None, None), scales) if compute else (scales, (None, None))
     flat = *_SCALE.to_operator(given[0]), *_SCALE.to_operator(given[1])
     torch.ops.pagefill.write_kv(k, v, k_cache, v_cache, slots, *flat, *computed)
+
+
+def traced_locate(table: Table, tokens: int, page_size: int, as_slots: bool) -> Tensor:
+    """The same for `Batch.positions` and `Batch.slots`."""
+    return torch.ops.pagefill.locate(*table, tokens, page_size, as_slots)  # type: ignore[no-any-return]
 
 
 @operator("output", "lse", composite=True)
@@ -191,6 +196,16 @@ def write_kv(
         store(k, v, k_cache, v_cache, slots, *scales, False)
     else:
         store(k, v, k_cache, v_cache, slots, k_computed, v_computed, True)
+
+
+@operator()
+def locate(table: Table, tokens: int, page_size: int, as_slots: bool) -> Tensor:
+    return positions.locate(table, tokens, page_size, as_slots)
+
+
+@locate.fake
+def _(table: Table, tokens: int, page_size: int, as_slots: bool) -> Tensor:
+    return torch.empty(tokens, dtype=torch.int64, device=positions.device_of(table))
 
 
 @operator("output", "lse")

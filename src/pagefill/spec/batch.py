@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import length_hint
-from typing import TypedDict, Unpack
+from typing import Self, TypedDict, Unpack
 
 import torch
 
@@ -47,7 +47,7 @@ class Batch:
     @classmethod
     def from_block_table(
         cls, cu_seqlens_q: Integers, block_table: Integers, kv_lens: Integers, **keywords: Unpack[_Keywords]
-    ) -> "Batch":
+    ) -> Self:
         """vLLM's and FlashAttention's table: `block_table` `[B, max_pages]` and `kv_lens` `[B]`."""
         cu_q, requests = _query_bounds(cu_seqlens_q)
         entries = _by_request("block_table", block_table, cu_q, requests, "max_pages")
@@ -64,7 +64,7 @@ class Batch:
         *,
         kv_lens: Integers | None = None,
         **keywords: Unpack[_Keywords],
-    ) -> "Batch":
+    ) -> Self:
         """AITER's and FlashInfer's table: request b owns `page_indices[kv_indptr[b]:kv_indptr[b + 1]]`.
 
         Give `last_page_lens` `[B]`, or `kv_lens` `[B]`, which may leave spare entries in a span, or neither
@@ -92,7 +92,7 @@ class Batch:
         kv_lens: Integers,
         page_size: int = 1,
         **keywords: Unpack[_Keywords],
-    ) -> "Batch":
+    ) -> Self:
         """SGLang's pool: key j of request b lies in slot `req_to_token[req_indices[b], j]`.
 
         A slot is `page * S + row`. `page_size` promises aligned runs of that many slots, which load faster.
@@ -111,7 +111,7 @@ class Batch:
     @classmethod
     def from_varlen(
         cls, cu_seqlens_q: Integers, cu_seqlens_k: Integers | None = None, **keywords: Unpack[_Keywords]
-    ) -> "Batch":
+    ) -> Self:
         """No paging: keys lie end to end in `[tokens, H, D]`. Without `cu_seqlens_k`, self-attention."""
         cu_q, requests = _query_bounds(cu_seqlens_q)
         cu_k = cu_q if cu_seqlens_k is None else _by_request("cu_seqlens_k", cu_seqlens_k, cu_q, requests + 1)

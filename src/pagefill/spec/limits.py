@@ -50,6 +50,11 @@ def check_table_sizes(table: Table) -> None:
         _check_entries(ENTRIES_NAME[table.form], table.entries)
 
 
+def check_positions(tokens: int, page_size: int) -> None:
+    _at_most("tokens", tokens, MAX_TOKENS, "tokens")
+    _at_most("page_size", page_size, MAX_SLOTS, "tokens a page")
+
+
 def check_parts(name: str, parts: int) -> None:
     _at_most(name, parts, MAX_PARTS, "parts")
 

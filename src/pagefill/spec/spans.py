@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from pagefill.spec.cache import Cache
 from pagefill.spec.masking import FAR
 from pagefill.spec.table import Table
 
@@ -31,9 +30,9 @@ def table_height(table: Table, slots: int) -> int:
     return slots if table.entries is None else table.entries.shape[0]
 
 
-def key_spans(table: Table, cache: Cache) -> Spans:
+def key_spans(table: Table, pages: int, page_size: int) -> Spans:
     """A table on a GPU is copied, which waits for the device."""
-    keys_per_entry, height = table.keys_per_entry(cache.page_size), table_height(table, cache.slots)
+    keys_per_entry, height = table.keys_per_entry(page_size), table_height(table, pages * page_size)
     starts = torch.arange(height, device="cpu") if table.starts is None else table.starts.cpu().long()
     if table.entries is None or table.form == "page_list":
         first, stop = starts[:-1], starts[1:]

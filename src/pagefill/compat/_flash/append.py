@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+import pagefill
 from pagefill.compat._flash.keys import Paged, Rectangular
 from pagefill.compat._flash.rotary import Rotary
 from pagefill.compat._flash.rows import Rows, rows_like, rows_of
-from pagefill.compat._tokens import is_checked, locate, require_slots, slots_at
+from pagefill.compat._tokens import is_checked, multiples, require_slots
 from pagefill.errors import error_about, refusal, require_tensor, shown
 from pagefill.spec.cache import describe_cache
 
@@ -53,12 +54,10 @@ def make_room(k: Rows, keys: Paged | Rectangular) -> torch.Tensor:
     cached, table = keys.lengths(), keys.pages()
     lens = torch.where(_in_order(k) & (cached >= 0), cached + k.bounds.diff(), cached.clamp(max=-1))
     keys.lens = lens
-    if len(lens) == 0:
-        return lens
-    owner, place, real = locate(k.bounds, len(k.values))
-    spans = table.flatten(), owner * table.shape[1], (owner + 1) * table.shape[1]
-    cache = describe_cache(keys.k, keys.v)
-    return slots_at(*spans, cached[owner] + place, real & (lens[owner] >= 0), cache)
+    # A batch's bounds start at 0, so the first request also takes any rows before its own, which are dropped.
+    batch = pagefill.Batch.from_block_table(torch.nn.functional.pad(k.bounds[1:], (1, 0)), table, lens)
+    slots = batch.slots(len(k.values), describe_cache(keys.k, keys.v).page_size)
+    return slots.where(multiples(len(slots), 1, slots) >= k.bounds[0], -1)
 
 
 def check_room(k: Rows, slots: torch.Tensor, k_cache: torch.Tensor) -> None:

@@ -9,9 +9,10 @@ from pagefill.compat._flash.append import New, check_new, check_room, make_room,
 from pagefill.compat._flash.key_ranges import check_spans, key_ranges
 from pagefill.compat._flash.keys import Keys, Lengths, Paged, Ragged, Rectangular
 from pagefill.compat._flash.rotary import Rotary, embed
-from pagefill.compat._flash.rows import rows_like, rows_of
+from pagefill.compat._flash.rows import heads_first, rows_like, rows_of
 from pagefill.compat._flash.scores import Descales, latent, scales_of
-from pagefill.compat._shared import Window, plain, rename, window_of
+from pagefill.compat._flash.step import run_step
+from pagefill.compat._shared import Window, is_invariant, plain, rename, window_of
 from pagefill.compat._tokens import is_checked
 from pagefill.errors import (
     PagefillError,
@@ -129,7 +130,7 @@ def attend(
         values.mul_(out_scale)
     if out is None:
         out = values if cu_seqlens_q is not None else values.unflatten(0, q.shape[:2])
-    return out, None if lse is None else lse.view(q.shape[:-1]).transpose(-1, -2).contiguous()
+    return out, None if lse is None else heads_first(lse, q)
 
 
 def attend_to_cache(
@@ -140,26 +141,30 @@ def attend_to_cache(
     cache_seqlens: Lengths,
     num_splits: int,
     *numbers: Any,
+    block_table: torch.Tensor | None,
+    cache_batch_idx: torch.Tensor | None,
+    cu_seqlens_q: torch.Tensor | None = None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`attend`, for `flash_attn_with_kvcache`. `appended` is what `new_tokens` takes."""
+    k, v, new_bounds, rotary = appended
+    if rotary.cos is None and rotary.sin is None and (new_bounds is None or k is None):
+        tables = cache_seqlens, block_table, cache_batch_idx, cu_seqlens_q
+        if result := run_step(q, k_cache, v_cache, k, v, *tables, (num_splits, *numbers), keywords):
+            return result
     if require_tensor("k_cache", k_cache).dim() != 4:
         raise refusal("k_cache", shown(k_cache), "[pages or requests, tokens, heads, head size]")
     new = new_tokens(*appended)
     if cache_seqlens is None:
         if new is not None:
             raise refusal("cache_seqlens", None, "each request's count of cached keys, to append after")
-        if keywords["block_table"] is None:
+        if block_table is None:
             cache_seqlens = k_cache.shape[1]
-    invariant = is_invariant(num_splits)
     return attend(
-        q, k_cache, v_cache, *numbers, kv_lens=cache_seqlens, new=new, invariant=invariant, **keywords
-    )
-
-
-def is_invariant(num_splits: int) -> bool:
-    """Engines ask for one split to make results independent of the batch."""
-    return require_integer("num_splits", num_splits, -1) == 1
+        q, k_cache, v_cache, *numbers, cu_seqlens_q=cu_seqlens_q, kv_lens=cache_seqlens,
+        block_table=block_table, cache_batch_idx=cache_batch_idx, new=new, invariant=is_invariant(num_splits),
+        **keywords,
+    )  # fmt: skip
 
 
 def _rows_of_out(out: torch.Tensor, q: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,11 @@ def rows_like(name: str, tensor: torch.Tensor, other_name: str, other: torch.Ten
     return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).flatten(0, -3)
 
 
+def heads_first(lse: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    """`[T, Hq]` as `[Hq, T]`, or for a rectangular `q` as `[B, Hq, q_len]`."""
+    return lse.view(q.shape[:-1]).transpose(-1, -2).contiguous()
+
+
 def unpacked(name: str, tensor: torch.Tensor, parts: int, axes: tuple[str, ...]) -> tuple[torch.Tensor, ...]:
     """Views of the `parts` that are stacked before the heads."""
     if require_tensor(name, tensor).dim() != len(axes) + 1 or tensor.shape[-3] != parts:
