@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -87,7 +88,11 @@ def test_selection_by_name_group_and_pattern():
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in WORKLOADS if ("paths" not in name or name.endswith("-4096")) and name != "builds"],
+    [
+        name
+        for name in WORKLOADS
+        if not re.match(r"paths.*-(?!4096)\d+$|builds|share-(?!8x)|unshared-(?!m)", name)
+    ],
 )
 def test_every_workload_runs_when_shrunk(name):
     workload = WORKLOADS[name].shrunk(512)

@@ -10,12 +10,15 @@ from pagefill.bench.contender import Planned
 from pagefill.bench.inputs import Inputs
 
 
-def prepare(inputs: Inputs, backend: str, path: str, invariant: bool = False) -> Planned:
+def prepare(
+    inputs: Inputs, backend: str, path: str, invariant: bool = False, share_prefixes: bool = True
+) -> Planned:
     """A step makes a new batch, which its first layer plans."""
     attend = partial(
         pagefill.attention, inputs.q, *inputs.caches, out=inputs.blank_output(), **inputs.options
     )
-    return Planned(partial(attend, backend=backend, path=path, invariant=invariant), inputs.batch)
+    run = partial(attend, backend=backend, path=path, invariant=invariant)
+    return Planned(run, partial(inputs.batch, share_prefixes))
 
 
 def writer(inputs: Inputs) -> Callable[[], None]:

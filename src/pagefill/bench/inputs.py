@@ -1,7 +1,9 @@
 """Seeded tensors for a setup, and the error of an output over them."""
 
 import functools
+import inspect
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -21,6 +23,7 @@ _SAMPLED_REQUESTS = 8
 _SAMPLED_ROWS = 48
 _FLUSHES = 3
 """A copy is read again only after traffic of about this many times the L2 cache's size."""
+_CAN_SHARE = "share_prefixes" in inspect.signature(pagefill.Batch.from_block_table).parameters
 _MAX_COPIES = 256
 _MAX_COPIED_BYTES = 2**33
 
@@ -95,9 +98,11 @@ class Inputs:
             keywords["key_ranges"] = ranges.to(self.q.device, torch.int32)
         return keywords
 
-    def batch(self) -> pagefill.Batch:
+    def batch(self, share_prefixes: bool = True) -> pagefill.Batch:
         """A new batch, which has derived nothing yet."""
         cu_q, keywords = self.cu_seqlens_q, self._batch_keywords
+        if not share_prefixes and _CAN_SHARE and self.setup.table != "varlen":
+            keywords = {**keywords, "share_prefixes": False}
         if self.setup.table == "block_table":
             return pagefill.Batch.from_block_table(cu_q, self.block_table, self.kv_lens, **keywords)
         if self.setup.table == "varlen":
@@ -174,6 +179,37 @@ def vectorized(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     )
 
 
+def tables(setup: Setup, pages: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """The tables of `Inputs`, from each request's pages."""
+    new, totals = zip(*setup.requests, strict=True)
+    integers = functools.partial(torch.tensor, dtype=torch.int32, device=pages[0].device)
+    return {
+        "cu_seqlens_q": integers([0, *itertools.accumulate(new)]),
+        "kv_lens": integers(totals),
+        "block_table": torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),
+        "kv_indptr": integers([0, *itertools.accumulate(setup.page_counts)]),
+        "page_indices": torch.cat(list(pages)),
+        "last_page_lens": integers([(total - 1) % setup.page_size + 1 for total in totals]),
+    }
+
+
+def _rows(setup: Setup, pages: torch.Tensor, runs: list[tuple[list[int], int]]) -> list[torch.Tensor]:
+    """Each request's pages, where each of `runs` takes the next few of `pages`."""
+    rows: list[list[torch.Tensor]] = [[] for _ in setup.requests]
+    for (members, _), run in zip(runs, pages.split([count for _, count in runs]), strict=True):
+        for request in members:
+            rows[request].append(run)
+    return [torch.cat(row) for row in rows]
+
+
+def _runs(setup: Setup) -> list[tuple[list[int], int]]:
+    """For each prefix, and then each request's own keys: who reads them, and how many pages they are."""
+    size = setup.page_size
+    runs = [(group, level.keys // size) for level in setup.prefixes for group in setup.members(level)]
+    shared = sum(level.keys // size for level in setup.prefixes)
+    return runs + [([request], count - shared) for request, count in enumerate(setup.page_counts)]
+
+
 def make_inputs(setup: Setup, device: torch.device) -> Inputs:
     """Values in shuffled pages. Setups that differ only in dtype or options get the same values."""
     generator = torch.Generator(device).manual_seed(0)
@@ -183,32 +219,17 @@ def make_inputs(setup: Setup, device: torch.device) -> Inputs:
             return normal(torch.bfloat16, *shape).div_(FP8_SCALE).to(dtype)
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
-    def integers(values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
-
-    new, totals = map(list, zip(*setup.requests, strict=True))
-    counts = [-(-total // setup.page_size) for total in totals]
-    pool = (sum(counts) + _SPARE_PAGES, setup.page_size, setup.kv_heads)
+    runs = _runs(setup)
+    pool = (sum(count for _, count in runs) + _SPARE_PAGES, setup.page_size, setup.kv_heads)
     pages = torch.randperm(pool[0], device=device, generator=generator)[_SPARE_PAGES:].int()
     if setup.table == "varlen":
         pages = torch.arange(len(pages), dtype=torch.int32, device=device)
     q = normal(setup.q_dtype, setup.new_tokens, setup.q_heads, setup.head_size)
     k = normal(setup.kv_dtype, *pool, setup.head_size)
     v = k[..., : setup.value_size] if setup.latent else normal(setup.kv_dtype, *pool, setup.value_size)
-    inputs = Inputs(
-        setup,
-        q,
-        k,
-        v,
-        cu_seqlens_q=integers([0, *itertools.accumulate(new)]),
-        kv_lens=integers(totals),
-        block_table=torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True),
-        kv_indptr=integers([0, *itertools.accumulate(counts)]),
-        page_indices=pages,
-        last_page_lens=integers([(total - 1) % setup.page_size + 1 for total in totals]),
-    )
+    inputs = Inputs(setup, q, k, v, **tables(setup, _rows(setup, pages, runs)))
     if setup.activations:
-        for request, rows in enumerate(q.split(new)):
+        for request, rows in enumerate(q.split([new for new, _ in setup.requests])):
             slots = inputs.slots(request)
             queries, keys, values = setup.activations.request(len(rows), len(slots), setup.kv_heads, device)
             rows.copy_(queries)

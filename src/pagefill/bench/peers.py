@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from pagefill.bench.aiter import batch_prefill
+from pagefill.bench.by_hand import ByHand
 from pagefill.bench.contender import MODELS_OPTIONS, NotApplicableError, Planned, Prepare, Run, decline
 from pagefill.bench.cudnn import gather_then_cudnn
 from pagefill.bench.inputs import FP8_SCALE, Inputs
@@ -20,7 +21,7 @@ from pagefill.bench.vllm_triton import triton_prefix, triton_unified
 _MAX_CAPTURED_TOKENS = 512
 
 
-def flash_attention_3(inputs: Inputs, splits: int, metadata: bool) -> Run | Planned:
+def flash_attention_3(inputs: Inputs, splits: int, metadata: bool, lse: bool = False) -> Run | Planned:
     """vLLM's build. vLLM leaves `splits` to the heuristic (0), but gives 32 in batches that it captures.
 
     It makes the scheduler's `metadata` once a step where it can. Without that, each layer schedules itself.
@@ -74,11 +75,17 @@ def flash_attention_3(inputs: Inputs, splits: int, metadata: bool) -> Run | Plan
         block_table=inputs.block_table,
         softmax_scale=setup.head_size**-0.5,
         softcap=setup.softcap or 0.0,
+        return_softmax_lse=lse,
         fa_version=3,
         **common,
         **extras,
     )
     return Planned(lambda made: run(scheduler_metadata=made), plan) if metadata else run
+
+
+def _fa3_by_hand(shared_splits: int, own_splits: int) -> ByHand:
+    call = partial(flash_attention_3, metadata=True, lse=True)
+    return ByHand(partial(call, splits=shared_splits), partial(call, splits=own_splits))
 
 
 def point_flashinfer_at_cuda() -> None:
@@ -166,6 +173,12 @@ PEERS = {
             f"FA3{split}{planning}": partial(flash_attention_3, splits=splits, metadata=metadata)
             for planning, metadata in (("", True), (", no metadata", False))
             for split, splits in (("", 0), (" unsplit", 1), (" 32 splits", 32))
+        }
+        | {
+            "FA3 by hand": _fa3_by_hand(0, 0),
+            "FA3 by hand, own keys unsplit": _fa3_by_hand(0, 1),
+            "FA3 by hand, unsplit": _fa3_by_hand(1, 1),
+            "FA3 by hand, prefixes in 32 splits": _fa3_by_hand(32, 1),
         },
     ),
     "cudnn": Peer("torch", ("cuda",), False, {"gather + cuDNN": gather_then_cudnn}),

@@ -11,7 +11,7 @@ from pagefill.bench.setups import Setup
 from pagefill.bench.timing import Timing
 from pagefill.spec.cache import dtype_name
 
-Role = Literal["pagefill", "peer", "guest"]
+Role = Literal["pagefill", "peer", "peer by hand", "guest"]
 
 
 @dataclass

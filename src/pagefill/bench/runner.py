@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 
 import pagefill
-from pagefill.bench import builds, call, layers
+from pagefill.bench import builds, by_hand, call, layers
 from pagefill.bench.contender import Planned, Prepare, Run
 from pagefill.bench.inputs import Inputs, make_inputs
 from pagefill.bench.results import Result, Role, Row, noting
@@ -57,7 +57,8 @@ def _measure_steps(workload: Workload, settings: Settings, result: Result) -> No
     made = cache(lambda setup: make_inputs(setup, device).copies(settings.layers))
 
     def inputs_for(setup: Setup) -> list[Inputs]:
-        return made(replace(setup, path=None, invariant=False, layout=setup.layout or "linear"))
+        plain = replace(setup, path=None, invariant=False, share_prefixes=True, by_hand=False)
+        return made(replace(plain, layout=setup.layout or "linear"))
 
     entries: dict[str, tuple[Role, Setup, Callable[[list[Inputs]], _Contender]]] = {
         name: ("pagefill", setup, partial(_ours, setup, workload.memory, settings))
@@ -65,6 +66,10 @@ def _measure_steps(workload: Workload, settings: Settings, result: Result) -> No
     }
     for name, prepare in {**settings.peers, **settings.guests}.items() if workload.peers else ():
         role: Role = "guest" if name in settings.guests else "peer"
+        if isinstance(prepare, by_hand.ByHand):
+            role = "peer by hand"
+            if not workload.setup.prefixes:
+                continue
         entries[name] = role, workload.setup, partial(_entered, prepare, settings)
 
     contenders: dict[str, _Contender] = {}
@@ -109,9 +114,12 @@ def _as_planned(run: Run | Planned) -> Planned:
 def _ours(setup: Setup, memory: bool, settings: Settings, copies: list[Inputs]) -> _Contender:
     inputs = copies[0]
     choices: dict[str, Any] = {"backend": settings.backend, "path": setup.path, "invariant": setup.invariant}
-    contender = _entered(partial(call.prepare, **choices), settings, copies)
+    prepare = by_hand.ours if setup.by_hand else partial(call.prepare, share_prefixes=setup.share_prefixes)
+    contender = _entered(partial(prepare, **choices), settings, copies)
     k, v = inputs.caches
-    explained = pagefill.explain(inputs.q, k, v, inputs.batch(), **inputs.options, **choices)
+    explained = pagefill.explain(
+        inputs.q, k, v, inputs.batch(setup.share_prefixes), **inputs.options, **choices
+    )
     contender.facts |= {"path": explained.path, "build": explained.build}
     if memory and settings.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -175,11 +183,11 @@ def _compare(result: Result, baselines: dict[str, str | None]) -> None:
 def build_ahead(workloads: Sequence[Workload], settings: Settings) -> None:
     """Build the kernels that `workloads` may need, side by side."""
     kinds = {
-        replace(setup, requests=((64, 256),) * 4, path=path, activations=None): path
+        replace(setup, requests=((64, 256),) * 4, path=path, activations=None, prefixes=()): path
         for workload in workloads
         for _, setup, _ in _variants(workload, settings)
         for path in ("direct", "gather")
-        if setup.path in (path, "auto") and not workload.builds
+        if setup.path in (path, "auto") and not workload.builds and not setup.by_hand
     }
 
     def build(setup: Setup) -> None:
@@ -187,7 +195,10 @@ def build_ahead(workloads: Sequence[Workload], settings: Settings) -> None:
             inputs = make_inputs(setup, settings.device)
             # All rows are padding. A kernel that faults on real work would take every workload with it.
             inputs.cu_seqlens_q.zero_()
-            call.prepare(inputs, settings.backend, kinds[setup], setup.invariant).run(inputs.batch())
+            run, plan, _ = call.prepare(
+                inputs, settings.backend, kinds[setup], setup.invariant, setup.share_prefixes
+            )
+            run(plan())
 
     for setup in list(kinds)[:1]:  # alone, since the compilers set themselves up on first use
         build(setup)

@@ -1,8 +1,9 @@
 """How a workload is described: the shape of a call, and the variants of it that race one another."""
 
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,6 +16,15 @@ PAGEFILL = "pagefill"
 
 def is_fp8(dtype: torch.dtype) -> bool:
     return dtype.itemsize == 1
+
+
+class Prefixes(NamedTuple):
+    """One level of a tree of shared prefixes. The requests are divided evenly among them."""
+
+    number: int
+    """A multiple of the level above's."""
+    keys: int
+    """Of each, beyond the levels above. Only whole pages are shared."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,29 @@ class Setup:
     path: str | None = None
     activations: Activations | None = None
     """The values. Without them, they are drawn from a normal distribution."""
+    prefixes: tuple[Prefixes, ...] = ()
+    """From the root down. Their keys count in each request's total."""
+    share_prefixes: bool = True
+    by_hand: bool = False
+    """Whether pagefill is called for each level of `prefixes`, and the results merged."""
+
+    @property
+    def tree_order(self) -> list[int]:
+        """The requests as the tree's leaves. In the batch they are shuffled."""
+        return random.Random(0).sample(range(len(self.requests)), len(self.requests))
+
+    def members(self, level: Prefixes) -> list[list[int]]:
+        """The requests that begin with each of a level's prefixes."""
+        order, number = self.tree_order, level.number
+        groups = (order[n * len(order) // number : (n + 1) * len(order) // number] for n in range(number))
+        return [group for group in groups if group]
+
+    def whole_pages(self, keys: int) -> int:
+        return keys - keys % self.page_size
+
+    @property
+    def page_counts(self) -> list[int]:
+        return [-(-total // self.page_size) for _, total in self.requests]
 
     @property
     def new_tokens(self) -> int:
@@ -79,6 +112,8 @@ class Setup:
         keys = sum(
             new - 1 + self._pairs(total - new + 1) - self._pairs(total - new) for new, total in self.requests
         )
+        for level in self.prefixes:
+            keys -= (len(self.requests) - len(self.members(level))) * self.whole_pages(level.keys)
         key = (self.head_size + (0 if self.latent else self.value_size)) * self.kv_dtype.itemsize
         query = self.head_size * self.q_dtype.itemsize + self.value_size * self.out_dtype.itemsize
         return keys * self.kv_heads * key + self.new_tokens * self.q_heads * query
@@ -96,7 +131,8 @@ class Setup:
         """The same with every length divided by `factor`."""
         requests = tuple((-(-new // factor), -(-total // factor)) for new, total in self.requests)
         window, chunk = (size and -(-size // factor) for size in (self.window, self.chunk))
-        return replace(self, requests=requests, window=window, chunk=chunk)
+        prefixes = tuple(Prefixes(number, keys // factor) for number, keys in self.prefixes)
+        return replace(self, requests=requests, window=window, chunk=chunk, prefixes=prefixes)
 
     def __str__(self) -> str:
         size = f"{self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
@@ -107,6 +143,7 @@ class Setup:
             f"{self.q_heads}/{self.kv_heads} heads of {size}",
             "contiguous" if self.table == "varlen" else f"pages of {self.page_size}",
             " over ".join(dict.fromkeys(map(dtype_name, (self.q_dtype, self.kv_dtype)))),
+            self.prefixes and "prefixes of " + " then ".join(f"{n} x {keys}" for n, keys in self.prefixes),
             self.window and f"a window of {self.window}",
             self.chunk and f"chunks of {self.chunk}",
             not self.causal and "not causal",

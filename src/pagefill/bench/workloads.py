@@ -10,7 +10,7 @@ import torch
 
 from pagefill.bench.activations import Activations
 from pagefill.bench.serving import draw_batch
-from pagefill.bench.setups import FP8, PAGEFILL, Setup, Workload
+from pagefill.bench.setups import FP8, PAGEFILL, Prefixes, Setup, Workload
 from pagefill.errors import PagefillError, refusal
 
 _DRAWS = 8
@@ -128,6 +128,39 @@ def _scaling() -> Iterator[Workload]:
         yield Workload(f"scale-{name}", "scale", variants, next(iter(variants)), peers=False, memory=True)
 
 
+def _over(count: int, new: tuple[int, int], own: tuple[int, int], *levels: tuple[int, int]) -> Setup:
+    """`count` requests under a tree, with new tokens and own keys, those included, from these ranges."""
+    draw, shared = random.Random(0), sum(keys for _, keys in levels)
+    lengths = [(draw.randint(*new), draw.randint(*own)) for _ in range(count)]
+    requests = tuple((tokens, shared + max(keys, tokens)) for tokens, keys in lengths)
+    return Setup(requests, prefixes=tuple(Prefixes(*level) for level in levels))
+
+
+def _sharing() -> Iterator[Workload]:
+    """Where sharing prefixes gains, where it begins to, and what looking for them costs where it cannot."""
+
+    def both(setup: Setup) -> dict[str, Setup]:
+        return {PAGEFILL: setup, "sharing off": replace(setup, share_prefixes=False)}
+
+    trees = {
+        "system-prompt": _over(256, (1, 1), (100, 600), (1, 4096)),
+        "samples": _over(256, (1, 1), (100, 1000), (16, 8192)),
+        "documents": _over(48, (8, 32), (0, 0), (2, 32768)),
+        "tree": _over(128, (4, 4), (100, 500), (1, 2048), (8, 8192), (32, 2048)),
+    }
+    for name, setup in trees.items():
+        yield Workload(name, "sharing", {**both(setup), "by hand": replace(setup, by_hand=True)}, "by hand")
+    for keys in (512, 1024, 4096):
+        for members in (2, 4, 8, 32):
+            variants = both(_over(64, (1, 1), (100, 600), (64 // members, keys)))
+            yield Workload(f"share-{members}x{keys}", "break-even", variants, "sharing off", peers=False)
+    for name, setup in (_PLAIN["core"] | _PLAIN["steps"]).items():
+        variants = both(setup)
+        if len(setup.requests) > 1 and all(total - new >= 48 for new, total in setup.requests):
+            variants["48 shared"] = replace(setup, prefixes=(Prefixes(1, 48),))
+        yield Workload(f"unshared-{name}", "unshared", variants, "sharing off", peers=False)
+
+
 def _drawn(seed: int) -> Workload:
     return Workload(f"random-{seed}", "random", {PAGEFILL: draw_batch(seed)})
 
@@ -148,6 +181,7 @@ def _all() -> Iterator[Workload]:
     yield from _options()
     yield from map(_drawn, range(_DRAWS))
     yield from _real(None)
+    yield from _sharing()
     yield from _sweeps()
     yield from _scaling()
     extend = _sized(Setup(((4096, 16384),) * 4, 8, 1, 1, table="page_list"), 256)

@@ -132,6 +132,10 @@ class Printer:
             if any(standing.peer for standing in found):
                 self._heading(f"Against the fastest peer, on {report.device}: {summary.measured(report)}")
                 self._summary(found)
+            given = [x for x in summary.standings(report.results, "peer by hand") if x.peer]
+            if given:
+                self._heading("Against the fastest peer that is given the prefixes by hand")
+                self._summary(given)
 
     def _summary(self, found: Sequence[summary.Standing]) -> None:
         lines = [_standing(standing) for standing in found]
