@@ -29,11 +29,11 @@ class PagedSequence:
 
     def extend(self, tokens):
         """One forward pass over new tokens. Returns the logits after the last."""
-        positions = torch.arange(self.length, self.length + len(tokens), device=tokens.device)
         self.length += len(tokens)
         # Made once, and shared by all layers.
-        self.slots = self.pages[positions // self.page_size] * self.page_size + positions % self.page_size
         self.batch = pagefill.Batch.from_block_table([0, len(tokens)], self.pages[None], [self.length])
+        self.slots = self.batch.slots(len(tokens), self.page_size)
+        positions = self.batch.positions(len(tokens), self.page_size)
         step = self.model(
             tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=1, paged=self
         )

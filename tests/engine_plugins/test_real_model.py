@@ -70,6 +70,14 @@ def test_chunks_through_shuffled_pages_give_the_models_own_tokens(real):
     torch.testing.assert_close(logits, expected_logits, rtol=0, atol=2e-3)
 
 
+def test_the_example_engine_shares_a_prefix_and_gives_the_models_own_tokens(real):
+    prompts = [real.prompt[:70], torch.cat([real.prompt[:50], real.prompt[-9:]]), real.prompt[200:205]]
+    engine = runpy.run_path(str(ROOT / "examples" / "engine.py"))["Engine"](real.model, pages=7, budget=40)
+    engine.caches.fill_(torch.nan)  # seven pages are enough only if three are shared
+    found = engine.generate([prompt.tolist() for prompt in prompts], 4)
+    assert found == [real.example.generate_plain(real.model, prompt, 4)[0].tolist() for prompt in prompts]
+
+
 def test_error_on_real_activations_is_at_most_twice_pytorchs(backend, activations):
     for layer in LAYERS:
         q, k, v = (tensor.to(backend.device) for tensor in activations[layer])
