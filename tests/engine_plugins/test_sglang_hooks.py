@@ -6,78 +6,9 @@ import pytest
 import torch
 
 import pagefill
-from compat_support import FP8, HEADS, Q_HEADS, SIZE, Ragged, on_each_device
-from engine_stubs import BF16, PAGE, PAGES, WIDTH, cached, fill, marked_at_the_windows_edge, recorded
-from sglang_stubs import (
-    Algorithm,
-    ForwardMode,
-    Pool,
-    RadixAttention,
-    TreeMaskMode,
-    sglang_backend,
-    sglang_settings,
-)
-
-
-class Sglang:
-    """A layer, its pools and the graph runner's fixed buffers. A window's pool has the pages in reverse."""
-
-    def __init__(self, device, dtype=BF16, window=-1, layer=None, **settings):
-        self.device, self.dtype = device, dtype
-        self.runner = runner = sglang_settings(**{"page_size": PAGE} | settings)
-        self.windowed = window >= 0 or bool(runner.attention_chunk_size)
-        with torch.device(device):
-            self.pool = torch.zeros(2, PAGES * PAGE, HEADS, SIZE, dtype=dtype)
-            self.table = torch.zeros(10, WIDTH * PAGE + 4, dtype=torch.int32)
-            self.to_window = torch.arange(PAGES * PAGE).view(PAGES, PAGE).flip(0).flatten()
-            self.qkv = torch.zeros(64, Q_HEADS + 2 * HEADS, SIZE, dtype=BF16)
-            self.rows, self.lens, self.new, self.slots = (
-                torch.zeros(n, dtype=torch.int64) for n in (4, 4, 4, 64)
-            )
-        runner.model = torch.nn.Module()
-        runner.model.attn = self.layer = RadixAttention(device, sliding_window_size=window, **layer or {})
-        self.layer.use_irope = bool(runner.attention_chunk_size)
-        stored = Names(kv=self.pool.unbind, view=Pool(), owner=not self.windowed)
-        runner.req_to_token_pool = Names(req_to_token=self.table)
-        runner.token_to_kv_pool = Names(layer_router=Names(read=lambda _: stored, layer=lambda _: stored))
-        runner.token_to_kv_pool.full_to_swa_index_mapping = self.to_window
-        self.plugin = sglang_backend(runner)
-        self.backend = self.plugin.PagefillBackend(runner)
-
-    def load(self, r, drafts=0):
-        k, v, slots, scales = cached(r, self.dtype)
-        old = r.k_cache.flatten(0, 1), r.v_cache.flatten(0, 1)
-        places = torch.arange(len(old[0]), device=self.device) + PAGE  # page 0 takes the padding's writes
-        pagefill.write_kv(*old, *self.pool, self.to_window[places] if self.windowed else places)
-        rows = 9 - torch.arange(len(r.new), device=self.device)
-        for row, own in zip(rows, r.slots, strict=True):
-            self.table[row, : len(own)] = own + PAGE
-        fill(self.qkv, torch.cat([r.q, k, v], 1), 0)
-        fill(self.lens, r.lens - drafts, self.backend.get_cuda_graph_seq_len_fill_value())
-        for buffer, values in ((self.rows, rows), (self.new, r.cu_q.diff()), (self.slots, slots + PAGE)):
-            fill(buffer, values, 0)
-        return scales | {"scale": 0.1, "causal": True, "window": (self.layer.sliding_window_size, -1)}
-
-    def step(self, mode, tokens, spec_info=None, **others):
-        step = Names(forward_mode=mode, spec_info=spec_info, ragged_verify_layout=None, bidir_blocks=None)
-        vars(step).update(req_pool_indices=self.rows, seq_lens=self.lens, seq_lens_cpu=self.lens.cpu())
-        vars(step).update(extend_seq_lens=self.new, out_cache_loc=self.slots[:tokens], _attn_output=None)
-        return Names(**vars(step) | others)
-
-    def attend(self, step, qkv=None, backend=None, **keywords):
-        qkv = self.qkv[: len(step.out_cache_loc)] if qkv is None else qkv
-        q, k, v = qkv.split([Q_HEADS, HEADS, HEADS], 1)
-        out = (backend or self.backend).forward_extend(q.flatten(1), k, v, self.layer, step, **keywords)
-        return out.view(q.shape)
-
-    def forward(self, step, **keywords):
-        self.backend.init_forward_metadata_in_graph(step)
-        return self.attend(step, **keywords)
-
-    def captured(self, step):
-        self.backend.init_cuda_graph_state(4, 64)
-        self.backend.init_forward_metadata_out_graph(step, in_capture=True)
-        return recorded(self.device, lambda: self.forward(step))
+from compat_support import FP8, Q_HEADS, SIZE, Ragged, on_each_device
+from engine_stubs import BF16, PAGE, WIDTH, fill, marked_at_the_windows_edge, recorded
+from sglang_stubs import Algorithm, ForwardMode, Sglang, TreeMaskMode
 
 
 def mask_of(r, rule):
@@ -228,6 +159,14 @@ def test_sglang_idle_ranks_give_finite_rows(device, window):
     for step in (engine.step(ForwardMode.EXTEND, 40), engine.step(ForwardMode.TARGET_VERIFY, 20, drafts)):
         engine.backend.init_forward_metadata_out_graph(step)
         assert not engine.forward(step).any()
+
+
+def test_sglang_verifies_blocks_of_drafts_with_no_mask():
+    engine, r = Sglang("cpu", spec_algorithm=Algorithm.DFLASH_FAMILY), Ragged("cpu", [(5, 70), (5, 9)])
+    options = engine.load(r, 5)
+    step = engine.step(ForwardMode.TARGET_VERIFY, 20, Names(draft_token_num=5, custom_mask=None))
+    r.check(engine.captured(step)()[:10], **options)
+    assert engine.backend.forward_metadata.trees is None
 
 
 def test_sglang_translates_only_the_windows_slots():

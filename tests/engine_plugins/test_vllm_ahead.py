@@ -1,5 +1,6 @@
 """The kernels that vLLM's plugin and `warm --engine vllm` build ahead are those that its steps launch."""
 
+import functools
 import json
 
 import pytest
@@ -9,34 +10,14 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 import pagefill
-from compat_support import FP8, HEADS, Q_HEADS, SIZE, Ragged
+from compat_support import FP8, Q_HEADS, SIZE, Ragged
+from engine_builds import LLAMA, builds_of, on_meta, warmed_for
 from engine_stubs import PAGE
-from pagefill.cli import main, warm
-from pagefill.jit import recording
-from pagefill.spec.table import Table
+from pagefill.cli import main
 from vllm_stubs import Vllm
 
-LLAMA = {"num_attention_heads": Q_HEADS, "num_key_value_heads": HEADS, "head_dim": SIZE, "dtype": "bfloat16"}
+warmed = functools.partial(warmed_for, "vllm")
 SINKS = torch.nn.Parameter(torch.zeros(Q_HEADS), requires_grad=False)
-
-
-def builds_of(calls):
-    """By what each is made from, since a name does not say all of it."""
-    jobs = {}
-    for call in calls:
-        for gathers in (False, True):
-            with recording.into(recording.Recording(recording.Gpu("sm_90", 132), gathers, jobs)):
-                call()
-    return set(jobs)
-
-
-def on_meta(value):
-    if isinstance(value, pagefill.Batch):
-        return pagefill.Batch(Table._make(map(on_meta, value._table)))
-    if not isinstance(value, torch.Tensor):
-        return value
-    memory = torch.empty(value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device="meta")
-    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
 def launched(engine, monkeypatch, **changes):
@@ -54,14 +35,6 @@ def launched(engine, monkeypatch, **changes):
     query = engine.qkv[:, :Q_HEADS].to(FP8) if engine.impl.supports_quant_query_input else None
     engine.forward(engine.build(**changes), query)
     return builds_of(calls)
-
-
-def warmed(folder, monkeypatch, config, flags=""):
-    (folder / "config.json").write_text(json.dumps(config))
-    builds = set()
-    monkeypatch.setattr(warm, "jobs_of", lambda calls, gpu: builds.update(builds_of(calls)) or [])
-    assert main(f"warm --engine vllm --chip sm_90 --config {folder} {flags}".split()) == 0
-    return builds
 
 
 @pytest.mark.parametrize(

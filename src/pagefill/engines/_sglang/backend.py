@@ -1,5 +1,6 @@
 """The hooks that SGLang calls on an attention backend."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sglang
@@ -10,10 +11,10 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.eagle_utils import TreeMaskMode, default_tree_mask_mode
 
 from pagefill.compat._shared import refuse_given
-from pagefill.engines._sglang import images, model, refusals
+from pagefill.engines._sglang import ahead, images, model, refusals
 from pagefill.engines._sglang.layers import Layer
 from pagefill.engines._sglang.steps import Step, tree_mask
-from pagefill.engines._startup import announce
+from pagefill.engines._startup import announce, finish_builds
 from pagefill.errors import require_choice
 
 _MODES = ("EXTEND", "MIXED", "DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2")
@@ -56,6 +57,18 @@ class PagefillBackend(AttentionBackend):
         self._trees: torch.Tensor | None = None
         self._mask: Any = None
         self._hold_trees(len(self._table), get_spec().speculative_num_draft_tokens or 0)
+        finish_builds(self.calls(), self._table.device)
+
+    def calls(self) -> Iterator[Callable[[], object]]:
+        """All that its layers can ask for, on meta tensors."""
+        runner = self._runner
+        drafts_trees = self._verifies_trees and self._offers_mask
+        return ahead.calls(
+            self._layers.values(),
+            runner.page_size,
+            trees=self._verifies_trees and not runner.is_draft_worker,
+            branches=drafts_trees and runner.is_draft_worker,
+        )
 
     def _hold_trees(self, requests: int, size: int) -> None:
         if self._mask is None or len(self._mask.buffer) < requests * size**2:  # graphs hold its address
@@ -73,6 +86,10 @@ class PagefillBackend(AttentionBackend):
         return 1
 
     get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
+    def draft_extend_metadata_captured_in_graph(self) -> bool:
+        """This lets SGLang put all of a multi-layer draft's steps in one graph."""
+        return True
 
     def shared_read_ends(self, fm: Any) -> SharedReadEnds:
         """Every layer reads `req_to_token` itself, so the scheduler must leave it alone until the end."""

@@ -78,6 +78,8 @@ def _backend(runner: Any) -> Any:
         )
     elif runner.is_draft_worker:
         _wrap("speculative.draft_utils.DraftBackendFactory._create_backend", _draft_backends)
+        if algorithm.is_eagle() or algorithm.is_standalone():
+            _wrap("speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs", _capture_draft_extend)
     if images.most_tokens(config):
         _wrap(f"{_ADDER}._select_prefill_admission", images.first_chunk)
         _wrap(f"{_ADDER}._add_chunked_req", images.later_chunk)
@@ -102,6 +104,25 @@ def _draft_backends(
         return NAME, PagefillBackend(factory.draft_model_runner)
 
     return create(factory, field, known | {NAME: ours}, *others, **keywords)
+
+
+def _capture_draft_extend(capture: Callable[..., Any], worker: Any) -> None:
+    """SGLang has a graph for the draft model's pass over accepted tokens, but only for backends it knows."""
+    from sglang.srt.environ import envs
+    from sglang.srt.runtime_context import get_exec
+    from sglang.srt.speculative.eagle_worker_v2 import EAGLEDraftExtendCudaGraphRunner
+
+    from pagefill.engines._sglang.backend import PagefillBackend
+
+    capture(worker)
+    if (
+        isinstance(worker.draft_extend_attn_backend, PagefillBackend)
+        and worker.cuda_graph_runner_for_draft_extend is None
+        and worker.device == "cuda"
+        and get_exec().graph.cuda_graph_config.decode.backend != "disabled"
+        and not envs.SGLANG_DISABLE_DRAFT_EXTEND_CUDA_GRAPH.get()
+    ):
+        worker.cuda_graph_runner_for_draft_extend = EAGLEDraftExtendCudaGraphRunner(worker)
 
 
 def _frozen_draft(create: Callable[..., Any], worker: Any) -> Any:

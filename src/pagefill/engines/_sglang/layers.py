@@ -6,63 +6,75 @@ from typing import Any
 import torch
 
 import pagefill
+from pagefill import env
 from pagefill.engines._sglang.steps import Kind, Step, multiples
+
+CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
+"""Values of SGLang's --kv-cache-dtype."""
 
 
 @dataclasses.dataclass(slots=True)
 class Layer:
     kind: Kind
     q_shape: tuple[int, int, int]
+    dtype: torch.dtype
+    """The model's."""
     k_cache: torch.Tensor
     v_cache: torch.Tensor
     options: dict[str, Any]
-    """Keywords of `attention`, but for the scales and sinks."""
-    k_scale: float | None = None
-    v_scale: float | None = None
-    q_scale: float | None = None
-    """If given, queries are rounded to the cache's FP8."""
+    """Keywords of `attention`, but for the sinks. With a `q_scale`, queries are rounded to FP8."""
+    sinks: torch.Tensor | None = None
+    """Those that the model is expected to pass."""
+
+    @property
+    def value_size(self) -> int:
+        return self.v_cache.shape[3 if self.v_cache.dim() == 5 else -1]
 
     def write(self, step: Step, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
         if self.kind.window_pool:
-            translated = step.tables(self.kind, len(k)).slots
+            translated = step.tables(self.kind, k.shape[0]).slots
             assert translated is not None
             slots = translated
-        pagefill.write_kv(k, v, self.k_cache, self.v_cache, slots, k_scale=self.k_scale, v_scale=self.v_scale)
+        k_scale, v_scale = self.options.get("k_scale"), self.options.get("v_scale")
+        pagefill.write_kv(k, v, self.k_cache, self.v_cache, slots, k_scale=k_scale, v_scale=v_scale)
 
     def attend(
         self, step: Step, q: torch.Tensor, sinks: torch.Tensor | None, out: torch.Tensor | None
     ) -> torch.Tensor:
         """`q` and `out` may have their heads flattened, as the result has."""
-        q = q.reshape(self.q_shape)
-        batch, _, branches = step.tables(self.kind, len(q))
+        q, k, v, options = q.reshape(self.q_shape), self.k_cache, self.v_cache, self.options
+        tokens, heads, _ = q.shape
+        batch, _, branches = step.tables(self.kind, tokens)
         if out is not None:
-            out = out.view(*q.shape[:2], -1)
-        if self.q_scale is not None:
-            out = q.new_empty(*q.shape[:2], self._value_size()) if out is None else out
+            out = out.view(tokens, heads, -1)
+        if "q_scale" in options:
+            out = q.new_empty(tokens, heads, self.value_size) if out is None else out
             q = self._rounded(q)
         if branches is None:
-            out = self._attention(q, batch, sink_logits=sinks, out=out, **self.options)
+            out = pagefill.attention(q, k, v, batch, sink_logits=sinks, out=out, **options)
         else:
-            whole = self.options | {"causal": False, "window": None, "return_lse": True}
-            prefix = self._attention(q, batch, sink_logits=sinks, out=out, **whole)
-            own = self._attention(
-                q, branches, out=torch.empty_like(prefix[0]), return_lse=True, **self.options
-            )
+            whole: dict[str, Any] = options | {"causal": False, "window": None}
+            prefix = pagefill.attention(q, k, v, batch, sink_logits=sinks, out=out, return_lse=True, **whole)
+            spare = torch.empty_like(prefix[0])
+            own = pagefill.attention(q, k, v, branches, out=spare, return_lse=True, **options)
             out, _ = pagefill.merge(*zip(prefix, own, strict=True), out=prefix[0])
         assert out is not None
         return out.flatten(1)
 
-    def _attention(self, q: torch.Tensor, batch: pagefill.Batch, **options: Any) -> Any:
-        return pagefill.attention(
-            q, self.k_cache, self.v_cache, batch,
-            q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale, **options,
-        )  # fmt: skip
-
     def _rounded(self, q: torch.Tensor) -> torch.Tensor:
-        """Scaled, saturated and converted in one launch."""
-        rounded = q.new_empty(q.shape, dtype=self.k_cache.dtype)
-        pagefill.write_kv(q, None, rounded, None, multiples(len(q), 1, q.device), k_scale=self.q_scale)
-        return rounded
+        """Scaled, saturated and converted in one launch. `write_kv` checks each size of cache anew."""
+        tokens, heads, size = q.shape
+        rounded = q.new_empty(1 << (tokens - 1).bit_length(), heads, size, dtype=self.k_cache.dtype)
+        slots = multiples(tokens, 1, q.device)
+        pagefill.write_kv(q, None, rounded, None, slots, k_scale=self.options["q_scale"])
+        return rounded[:tokens]
 
-    def _value_size(self) -> int:
-        return self.v_cache.shape[3 if self.v_cache.dim() == 5 else -1]
+
+def scales(cache: torch.dtype, q: float | None, k: Any, v: Any) -> dict[str, float]:
+    """The options that a cache of this type has, from those that came with the checkpoint."""
+    if cache.itemsize > 1:
+        return {}
+    found = {"k_scale": 1.0 if k is None else float(k), "v_scale": 1.0 if v is None else float(v)}
+    if env.fp8_queries() and cache in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        found["q_scale"] = q or 1.0
+    return found

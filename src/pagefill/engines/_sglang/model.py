@@ -7,11 +7,9 @@ import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import attention_backends, get_exec
 
-from pagefill import env
 from pagefill.engines._sglang import images, refusals
-from pagefill.engines._sglang.layers import Layer
+from pagefill.engines._sglang.layers import Layer, scales
 from pagefill.engines._sglang.steps import Kind
-from pagefill.spec.cache import FP8
 
 
 def attention_modules(model: torch.nn.Module) -> Iterator[tuple[Any, torch.nn.Module]]:
@@ -51,11 +49,7 @@ def describe(runner: Any, pool: Any, module: Any, parent: torch.nn.Module | None
         "alibi_slopes": None if slopes is None else slopes.float(),
         "invariant": bool(get_exec().deterministic.enable_deterministic_inference),
     }
-    _widened_sinks(parent)
+    options |= scales(k_cache.dtype, module.q_scale_float, module.k_scale, module.v_scale)
     kind = Kind(window, chunk, images.seen_whole(config.hf_config, window), not stored.owner)
-    layer = Layer(kind, (-1, module.tp_q_head_num, module.qk_head_dim), k_cache, v_cache, options)
-    if k_cache.dtype in FP8 and module.k_scale is not None:
-        layer.k_scale, layer.v_scale = float(module.k_scale), float(module.v_scale)
-    if env.fp8_queries() and k_cache.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
-        layer.q_scale = module.q_scale_float or 1.0
-    return layer
+    q_shape = (-1, module.tp_q_head_num, module.qk_head_dim)
+    return Layer(kind, q_shape, config.dtype, k_cache, v_cache, options, _widened_sinks(parent))

@@ -8,9 +8,9 @@ from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_s
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from pagefill.engines._sglang import images
+from pagefill.engines._sglang.layers import CACHE_TYPES
 from pagefill.errors import PagefillError
 
-_CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 _DEFAULT = "leave out --attention-backend, so that SGLang picks its own"
 
 
@@ -47,7 +47,7 @@ def check_model(runner: Any) -> None:
 
 def check_settings(runner: Any) -> None:
     parallel, cache_type = get_parallel(), runner.kv_cache_dtype_str
-    refuse_if(cache_type not in _CACHE_TYPES, f"--kv-cache-dtype {cache_type}", "pass auto or fp8_e4m3")
+    refuse_if(cache_type not in CACHE_TYPES, f"--kv-cache-dtype {cache_type}", "pass auto or fp8_e4m3")
     refuse_if(runner.runner_ids.is_translating, "--enable-unified-memory", "leave it out")
     refuse_if(
         max(parallel.attn_cp_size, parallel.attn_dcp_size) > 1, "context parallelism", "use --tp-size instead"
@@ -96,4 +96,4 @@ def verifies_trees(runner: Any) -> bool:
     drafts_chains = (
         algorithm.is_eagle() or algorithm.is_standalone()
     ) and get_spec().speculative_eagle_topk == 1
-    return not (algorithm.is_none() or drafts_chains)
+    return not (algorithm.is_none() or algorithm.is_dflash_family() or drafts_chains)
