@@ -3,11 +3,12 @@
 import pytest
 
 from case_layouts import FLAT, LAYOUTS, VECTORIZED
-from case_tables import FORMS, HOLDERS
+from case_tables import FORMS, HOLDERS, Shared
 from cases import BF16, E4M3, E4M3_UZ, E5M2, FP16, FP32, SCALE_KINDS, Case, check
 from fuzzing import chance, for_all, pick, st
 
 DRAWS = {"cpu": 120, "hopper": 300, "triton": 120}
+TREES = {"cpu": 12, "hopper": 60, "triton": 30}
 DRAWS_PER_TEST = 3
 """Few, so that workers share the builds. In a long run Hypothesis would also draw variations of one case."""
 
@@ -20,18 +21,28 @@ CPU_DTYPES = [(FP32, FP32)] * 4 + [(FP32, E5M2), (E5M2, E5M2), (E4M3_UZ, E4M3_UZ
 TUNED_SIZES = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256)]
 
 
-@pytest.mark.parametrize(
-    ("backend", "seed"),
-    [(name, seed) for name, count in DRAWS.items() for seed in range(count // DRAWS_PER_TEST)],
-    indirect=["backend"],
-)
+def seeded(draws):
+    seeds = [(name, seed) for name, count in draws.items() for seed in range(count // DRAWS_PER_TEST)]
+    return pytest.mark.parametrize(("backend", "seed"), seeds, indirect=["backend"])
+
+
+@seeded(DRAWS)
 def test_drawn_cases(backend, seed):
+    check_draws(cases, backend, seed)
+
+
+@seeded(TREES)
+def test_drawn_trees_of_shared_prefixes(backend, seed):
+    check_draws(trees, backend, seed)
+
+
+def check_draws(strategy, backend, seed):
     def agrees_with_the_reference(drawn):
         case, path = drawn
         check(case, backend, path)
 
     on_cpu = backend.device.type == "cpu"
-    calls = st.tuples(cases(on_cpu), st.sampled_from(["direct", "direct", "gather"]))
+    calls = st.tuples(strategy(on_cpu), st.sampled_from(["direct", "direct", "gather"]))
     # Each test starts with the same simplest case, which is one small build in all.
     for_all(calls, agrees_with_the_reference, 1 + DRAWS_PER_TEST, seed, on_gpu=not on_cpu)
 
@@ -50,6 +61,39 @@ def cases(draw, on_cpu):
     )
     case = _with_options(_with_memory(_with_heads(case, draw), draw), draw)
     return _with_requests(case, draw, work=2**28 if on_cpu else 2**33)
+
+
+@st.composite
+def trees(draw, on_cpu):
+    """Mostly short queries under options that leave a prefix visible to all, since those may share it."""
+    case = draw(cases(on_cpu))
+    if case.form == "varlen":
+        case = case.but(form="page_list_full")
+    if not chance(draw, 30):
+        rule = case.rule if case.rule == "tree_mask" else None
+        case = case.but(rule=rule, window=None, alibi=None, invariant=False)
+    count = pick(draw, [6, 7, 9] if on_cpu else [6, 9, 16, 33, 70])
+    order, shared, prefixes = draw(st.permutations(range(count))), [], [0] * count
+
+    def branch(members, start, levels):
+        stop = start + pick(draw, [1024, 1100, 512, 48] + [2500, 4096] * (not on_cpu))
+        shared.append(Shared(tuple(members), stop))
+        for member in members:
+            prefixes[member] = stop
+        cut = pick(draw, range(len(members) + 1))
+        for part in (members[:cut], members[cut:]):
+            if levels > 1 and len(part) > 1 and chance(draw, 60):
+                branch(part, stop, levels - 1)
+
+    outsiders = pick(draw, [0, 0, 1, count // 2])
+    for root in filter(None, (order[outsiders:], order[:outsiders])):
+        branch(root, 0, levels=2 if on_cpu else 3)
+    unit, requests = case.slots_a_page if case.form == "page_list_full" else 1, []
+    for prefix in prefixes:
+        q_len = pick(draw, pick(draw, [[1], range(2, 9), range(9, 70), [0]], [10, 6, 2, 1]))
+        own = pick(draw, pick(draw, [range(1, 300), [0], range(-200, 0)], [10, 2, 1]))
+        requests.append((q_len, -(-max(prefix + q_len + own, 0) // unit) * unit))
+    return case.but(requests=requests, shared=shared, keeps_unseen_entries=chance(draw, 50))
 
 
 def _with_heads(case, draw):

@@ -67,6 +67,8 @@ class Server:
         def size(most):
             return int((most + 1) ** rng.random())
 
+        if number % 3 == 2:
+            return self.draw_tree(rng, size)
         q_lens, kv_lens, room = [], [], self.most_tokens - 8
         for _ in range(size(self.most_requests)):
             q_len = min(rng.choice([0, 1, 1, size(16), size(room), size(room)]), room)
@@ -80,6 +82,29 @@ class Server:
                 cu_q, list(accumulate(kv_lens, initial=0)), entries[: sum(kv_lens)]
             )
         table = entries.unfold(0, self.pages, self.pages - 1)[: len(q_lens)]
+        return q, Batch.from_block_table(cu_q, table, kv_lens)
+
+    def draw_tree(self, rng, size):
+        """Decodes, drafts and a few chunks over nested prefixes, which some of them end inside."""
+        count, page_size = rng.randint(2, self.most_requests), self.kind.page_size
+        q_lens = [rng.choice([1, 1, 1, 4, size(self.most_tokens // count)]) for _ in range(count)]
+        table = (
+            self.entries[rng.randrange(self.pages) :].unfold(0, self.pages, self.pages - 1)[:count].clone()
+        )
+        prefixes, groups = [0] * count, [rng.sample(range(count), count)]
+        for _ in range(size(12)):
+            parent = rng.choice(groups)
+            groups.append(members := rng.sample(parent, rng.randint(1, len(parent))))
+            pages = min(prefixes[members[0]] // page_size + rng.randint(1, self.pages // 4), self.pages)
+            table[members, :pages] = table[members[0], :pages].clone()
+            for member in members:
+                prefixes[member] = pages * page_size
+        kv_lens = [min(max(prefix + rng.randint(-20, 400), 0), self.max_keys) for prefix in prefixes]
+        cu_q = list(accumulate(q_lens, initial=0))
+        q = self.q[rng.randrange(self.most_tokens) :][: cu_q[-1] + rng.choice([0, 8])]
+        if page_size == 1:
+            spans = list(range(0, table.numel() + 1, self.pages))
+            return q, Batch.from_page_list(cu_q, spans, table.flatten(), kv_lens=kv_lens)
         return q, Batch.from_block_table(cu_q, table, kv_lens)
 
     def attend(self, q, batch):

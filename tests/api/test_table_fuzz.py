@@ -13,7 +13,7 @@ import torch
 import pagefill
 from api_support import assert_same, by_slot, everywhere, running
 from case_bounds import faults
-from case_tables import bounds_of
+from case_tables import Shared, bounds_of
 from cases import E4M3, Case, build
 from fuzzing import for_all, pick, st
 from pagefill import PagefillError
@@ -27,6 +27,11 @@ EXAMPLES = 10  # the first does no damage
 BASE = Case([(20, 70), (0, 30), (2, 1500), (5, 40), (3, 0)], padding=2, poison=0.5, holder="int64")
 SLOTS = BASE.but(layout="slots")
 FP8 = BASE.but(dtype=E4M3, spare_entries=0)
+TREE = BASE.but(
+    requests=[(1 + n % 3, 1600 - 70 * n) for n in range(8)],
+    shared=[Shared(range(8), 1024), Shared([3, 0, 1], 1360)],
+    spare_entries=0,
+)
 CASES = {
     "block_table": BASE,
     "vectorized": BASE.but(layout="vectorized", holder="int32", spare_entries=0),
@@ -40,6 +45,9 @@ CASES = {
     "fp8_vectorized": FP8.but(layout="vectorized"),
     "fp8_token_runs": FP8.but(layout="vectorized", form="token_table", run=16, window=(700, 0)),
     "fp8_cache": BASE.but(cache_dtype=E4M3, spare_entries=0),
+    "shared_block_table": TREE,
+    "shared_page_list": TREE.but(form="page_list", holder="int32"),
+    "shared_token_runs": TREE.but(layout="slots", form="token_table", run=16),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -94,7 +102,7 @@ def damaged(name, damage):
     call = build(CASES[name], "cpu")
     for target, index, value in damage:
         call.table[target][index] = value
-        call.table["max_kv_tokens"] = 8192
+        call.table["max_kv_tokens"] = 5 * sum(call.case.kv_lens)
     bounds = call.table["cu_seqlens_q"].tolist()
     if bounds[0] != 0 or bounds != sorted(bounds) or bounds[-1] > len(call.q):
         return call, [(slice(None), None)]

@@ -12,20 +12,9 @@ import torch
 import pagefill
 from pagefill import Batch, PagefillError
 from pagefill.runtime import gather_room
-from serving_support import Engine, hold_up, synchronize
+from serving_support import Engine, captured, hold_up, synchronize
 
 LAYERS = 15
-
-
-def captured(function, device):
-    """A function that replays `function`, and returns its results."""
-    function()  # builds happen outside the capture
-    if device.type == "cpu":
-        return function
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = function()
-    return lambda: (graph.replay(), results)[1]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Gives a case's keys their slots, and writes that down in each table form."""
 
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -19,6 +21,17 @@ FORMS = tuple(CONSTRUCTORS)
 HOLDERS = ("int32", "int64", "strided", "host", "list")
 
 
+class Shared(NamedTuple):
+    """Requests whose keys from `start` to `stop` lie in the same pages, as far as each reaches.
+
+    Only whole pages count. Groups may be nested, and their members are any requests in any order.
+    """
+
+    members: Sequence[int]
+    stop: int
+    start: int = 0
+
+
 def bounds_of(lengths, start=0):
     return torch.tensor(list(accumulate(lengths, initial=start)))
 
@@ -26,10 +39,16 @@ def bounds_of(lengths, start=0):
 def allocate(case, generator):
     """The pool's size in pages, and each request's slots. Pages are shuffled, and page 0 is left out."""
     if case.form == "varlen":
+        assert not case.shared
         return sum(case.kv_lens) + 3, list(torch.arange(sum(case.kv_lens)).split(case.kv_lens))
     unit = case.run if case.form == "token_table" else case.slots_a_page
     counts = [-(-kv_len // unit) for kv_len in case.kv_lens]
     units = (1 + torch.randperm(sum(counts) + 1, generator=generator))[:-1].split(counts)
+    for members, stop, start in case.shared:
+        span = slice(-(-start // unit), stop // unit)
+        longest = units[max(members, key=counts.__getitem__)][span].clone()
+        for own in (units[member][span] for member in members):
+            own.copy_(longest[: len(own)])
     slots = [(own[:, None] * unit + torch.arange(unit)).flatten() for own in units]
     pages = -(-(sum(counts) + 2) * unit // case.slots_a_page)
     return pages, [own[:kv_len] for own, kv_len in zip(slots, case.kv_lens, strict=True)]
@@ -46,6 +65,7 @@ def write_table(case, slots, seen, generator):
     rows = []
     for own, visible in zip(slots, seen, strict=True):
         row = torch.full((-(-len(own) // size),), case.unseen_entry)
+        visible = visible | case.keeps_unseen_entries
         row[visible.nonzero().flatten() // size] = own[visible] // size
         rows.append(row)
     filler = torch.full((spare,), case.unseen_entry)

@@ -18,7 +18,7 @@ import pagefill
 from api_support import problem_for
 from case_bounds import expect, faults
 from case_layouts import FLAT, arrange
-from case_tables import CONSTRUCTORS, allocate, bounds_of, draw_rule, hold, write_table
+from case_tables import CONSTRUCTORS, Shared, allocate, bounds_of, draw_rule, hold, write_table
 from pagefill import backends, reference
 from pagefill.spec.cache import dtype_name
 from pagefill.spec.warm_flags import Layer
@@ -52,6 +52,8 @@ class Case:
     run: int = 1  # a token table's page_size
     spare_entries: int = 2
     unseen_entry: int = -1
+    keeps_unseen_entries: bool = False  # whether `unseen_entry` stands only past a request's end
+    shared: Sequence[Shared] = ()  # a shared key holds the data of the first request that has it
 
     rule: str | None = None  # "mask", "tree_mask" or "key_ranges"
     causal: bool = True
@@ -200,11 +202,14 @@ def build(case, device, data=None):
     table["max_kv_tokens"] = sum(case.kv_lens) + case.spare_entries
     table |= {"page_size": case.run} if case.form == "token_table" else {}
 
-    places = torch.cat([torch.arange(0), *slots]).to(device)[seen]
+    places = torch.cat([torch.arange(0), *slots])
+    first_key = torch.full((pages * case.slots_a_page,), len(places))
+    first_key.scatter_reduce_(0, places, torch.arange(len(places)), "amin")
+    places, sources = places.to(device)[seen], first_key[places].to(device)[seen]
 
     def pool(by_key):
         flat = torch.full((pages * case.slots_a_page, *by_key.shape[1:]), case.poison, device=device)
-        flat[places] = by_key[seen]
+        flat[places] = by_key[sources]
         return flat.unflatten(0, (pages, case.slots_a_page))
 
     def padded(by_query):

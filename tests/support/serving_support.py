@@ -72,6 +72,17 @@ class Engine:
             assert not faults(lse, expected.lse, expected.lse_bound).any()
 
 
+def captured(function, device):
+    """A function that replays `function`, and returns its results."""
+    function()  # builds happen outside the capture
+    if device.type == "cpu":
+        return function
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = function()
+    return lambda: (graph.replay(), results)[1]
+
+
 def hold_up(device):
     """Keep the current stream busy, so that what follows is all queued before any of it runs."""
     if device.type == "cuda":
