@@ -26,6 +26,22 @@ def test_attention(backend, path, name):
     assert torch.equal(call.run(backend, path)[0], wanted)
 
 
+@pytest.mark.parametrize("name", ["alibi_slopes", "q_scale", "k_scale", "v_scale", "out"])
+def test_options_and_out(backend, name):
+    case = Case([(5, 70), (1, 40)], alibi="head", q_scale="head", k_scale="head", v_scale="head")
+    call = build(case, backend.device)
+    wanted, _ = check_call(call, backend, "direct")
+    given = call.options | {"out": call.out.zero_(), "backend": backend.name}
+    given[name] = wrapped(given[name])
+    pagefill.attention(call.q, call.k_cache, call.v_cache, call.batch(), **given)
+    assert torch.equal(call.out, wanted)
+
+
+def test_slots(backend):
+    table = wrapped(torch.tensor([[5, 2]], device=backend.device))
+    assert pagefill.Batch.from_block_table([0, 2], table, [5]).slots(2, 4).tolist() == [23, 8]
+
+
 def test_write_gather_and_merge(backend):
     k, v = torch.randn(2, 3, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16().to(backend.device)
     caches = torch.zeros_like(k), torch.zeros_like(v)

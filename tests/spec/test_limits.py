@@ -61,7 +61,7 @@ BEYOND = {
     "mask": lambda: attend(
         k=(1, 1, 8), batch=Batch.from_varlen([0, 1], mask=vast(2**34 + 1, dtype=torch.bool))
     ),
-    "max_kv_tokens": lambda: attend(
+    "max_kv_tokens is 2147483646.*at most 2147483645": lambda: attend(
         k=(1, 1, 8), batch=Batch.from_varlen([0, 1], max_kv_tokens=2**31 - 2), path="gather"
     ),
     "slots": lambda: pagefill.write_kv(

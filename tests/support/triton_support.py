@@ -35,6 +35,12 @@ def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _splat(builder, kind, scalar, splat=interpreter.InterpreterBuilder.create_splat):
+    """A comparison is labelled with its operands' type, and Triton 3.9 refuses such a mask."""
+    is_flag = scalar.data.dtype == np.bool_
+    return splat(builder, kind, interpreter.TensorHandle(scalar.data, tl.int1) if is_flag else scalar)
+
+
 def _scalar(value, kind):
     """With its declared type, which the interpreter would otherwise guess from its size."""
     data = np.array([value], kind)
@@ -60,6 +66,7 @@ def interpreted():
         mock.patch.object(Variant, "__call__", run),
         mock.patch.object(JITFunction, "__call__", call),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_splat", _splat),
         mock.patch.dict(globals(), core=tl.core),
     ):
         yield
