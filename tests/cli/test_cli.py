@@ -147,11 +147,7 @@ def test_bad_usage_is_refused(command, line, message):
 
 
 @pytest.mark.parametrize("name", command_line())
-def test_every_flag_has_help_beyond_its_default(name, request):
-    if name == "warm":
-        request.applymarker(
-            pytest.mark.xfail(reason="the flags that describe layers have none yet", strict=False)
-        )
+def test_every_flag_has_help_beyond_its_default(name):
     parser = command_line()[name]
     bare = [x.dest for x in parser._actions if not x.help or x.help.startswith("default")]
     assert bare == [] and parser.format_help()

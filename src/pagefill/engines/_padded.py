@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -14,17 +14,20 @@ from pagefill.errors import refusal, require_tensor, shown
 WAY_ROUND = "a model that needs more must have another attn_implementation"
 
 _HIDDEN = -9984  # -1e4 in bf16. With that added, a key's weight is 0 for any ordinary scores
+T = TypeVar("T")
+
 _by_tensor = WeakIdKeyDictionary()
 
 
-def shared_by_layers(anchor: torch.Tensor, key: Hashable, make: Callable[[], Any]) -> Any:
+def shared_by_layers(anchor: torch.Tensor, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, kept for as long as `anchor` lives, which transformers makes anew for each forward pass."""
     if torch.compiler.is_compiling():
         return make()
     kept = _by_tensor.setdefault(anchor, {})
     if key not in kept:
         kept[key] = make()
-    return kept[key]
+    found: T = kept[key]
+    return found
 
 
 def attend_padded(
@@ -37,7 +40,7 @@ def attend_padded(
     sizes = requests, q_len, k.shape[2], _step(k, v)
     frozen = _is_frozen(q)
     if isinstance(mask, LazyMask) and mask.is_plain(q_len, k.shape[2]):
-        mask, causal = None, mask.causal
+        causal, mask = mask.causal, None
     if mask is None:
         step, batch = sizes[3], (_unmasked if frozen else _kept_unmasked)(*sizes, causal, q.device)
     else:
@@ -109,7 +112,7 @@ def _kept_masked(
     if frozen:
         return _masked(mask, *sizes, frozen)
     # Only its values tell whether any other mask was rewritten: inference mode and numpy count no versions.
-    kept = shared_by_layers(require_tensor("attention_mask", mask), sizes, dict)
+    kept: dict[str, Any] = shared_by_layers(require_tensor("attention_mask", mask), sizes, dict)
     if not kept or not torch.equal(kept["values"], mask):
         values = mask.clone()
         kept.update(values=values, result=_masked(values, *sizes, frozen))

@@ -132,13 +132,14 @@ def _calls(layer: Layer) -> Iterator[Callable[[], object]]:
     k, v, scales = cache.views(cache.empty(_PAGES, layer.page_size, layer.value_size, layer.dtype))
     if cache.fp8 is not None:
         scales = scales or {"k_scale": _meta(), "v_scale": _meta()}
+    options |= scales
     slots = _meta(_TOKENS, dtype=torch.int64)
     yield lambda: pagefill.write_kv(new_k, new_v, k, v, slots, compute_scales=cache.by_token, **scales)
 
     def attend(causal: bool, **keywords: Any) -> None:
         table, lens = _meta(1, _PAGES, dtype=torch.int32), _meta(1, dtype=torch.int32)
         batch = pagefill.Batch.from_block_table(starts, table, lens, **keywords)
-        pagefill.attention(q, k, v, batch, causal=causal, **options | scales)
+        pagefill.attention(q, k, v, batch, causal=causal, **options)
 
     for causal in layer.causal:
         yield functools.partial(attend, causal, max_kv_tokens=_TOKENS)
