@@ -77,6 +77,27 @@ def test_40k_tokens_continued_over_pages_of_2048(tmp_path):
     assert result["cached"] == [0, 19 * 2048]
 
 
+def test_the_speed_comparison(tmp_path):
+    """On a CPU, pagefill is its own peer, so the two engines must agree."""
+    model, _ = tiny(tmp_path, max_position_embeddings=512)
+    settings = {name: value for name, value in ON_CPU.items() if name != "attention_backend"}
+    log, saved = tmp_path / "log.txt", tmp_path / "times.json"
+    line = f"-m pagefill bench-vllm {model} first-8k first-131000 decode-32x2k shared-16k --peer CUSTOM"
+    line += f" --random-weights --together --shrink 64 --json {saved} --settings"
+    with started("vllm", [*line.split(), json.dumps(settings)], log) as process:
+        if process.wait(timeout=1200):
+            fail_with(log)
+    results = json.loads(saved.read_text())
+    assert list(results["skipped"]) == ["first-131000"]
+    for times in results["seconds"].values():
+        assert {name: len(own) for name, own in times.items()} == {
+            "first-8k": 4,
+            "decode-32x2k": 4,
+            "shared-16k": 1,
+        }
+    assert "The engines agree on 5 of 5 first tokens" in log.read_text()
+
+
 def test_vllm_serve_answers(tmp_path):
     model, [[prompt, *_], _] = smollm()
     with socket.create_server(("127.0.0.1", 0)) as probe:

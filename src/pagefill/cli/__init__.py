@@ -4,10 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pagefill.cli import bench, check, demo, info, warm
+from pagefill.cli import bench, bench_vllm, check, demo, info, warm
 from pagefill.errors import PagefillError
 
-_COMMANDS = {"demo": demo, "check": check, "bench": bench, "warm": warm, "info": info}
+_COMMANDS = {
+    "demo": demo,
+    "check": check,
+    "bench": bench,
+    "bench-vllm": bench_vllm,
+    "warm": warm,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
