@@ -43,7 +43,9 @@ def test_aiter_declines_what_it_has_no_kernel_for(changes):
         AITER["AITER vectorized"](make_inputs(replace(SMALL, **changes), torch.device("cpu")))
 
 
-@pytest.mark.parametrize(("hip", "vendors"), [("7.2", {"AITER"}), (None, {"FA3", "gather", "FlashInfer"})])
+@pytest.mark.parametrize(
+    ("hip", "vendors"), [("7.2", {"AITER"}), (None, {"FA3", "FlashMLA", "gather", "FlashInfer"})]
+)
 def test_all_peers_are_those_of_the_gpus_vendor(hip, vendors, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(peers.importlib.util, "find_spec", lambda package: package)

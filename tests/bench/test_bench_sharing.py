@@ -54,6 +54,8 @@ def fa3(monkeypatch):
 
     def attend(q, k, v, *, cu_seqlens_q, block_table, seqused_k, causal, out, return_softmax_lse, **rest):
         assert rest.get("scheduler_metadata", seqused_k) is seqused_k and block_table.is_contiguous()
+        if "q_v" in rest:
+            q, k = torch.cat([rest["q_v"], q], -1), torch.cat([v, k], -1)
         batch = Batch.from_block_table(cu_seqlens_q, block_table, seqused_k)
         found, lse = reference.attention(q, k, v, batch, causal=causal, return_lse=True)
         return (out.copy_(found), lse.T.float()) if return_softmax_lse else out.copy_(found)
@@ -78,6 +80,11 @@ def test_fa3_by_hand_gives_the_whole_batchs_result(name, fa3):
     inputs = make_inputs(small(name), CPU)
     run, plan, _ = peers.PEERS["fa3"].contenders["FA3 by hand"](inputs)
     assert inputs.error(run(plan())) < 5e-3
+
+
+def test_fa3_takes_key_indices_as_a_request_for_each_token(fa3):
+    inputs = make_inputs(workloads.WORKLOADS["sparse-prefill-h16"].setup.shrunk(256), CPU)
+    assert inputs.error(peers.PEERS["fa3"].contenders["FA3 unsplit, no metadata"](inputs)()) < 5e-3
 
 
 def test_a_peer_by_hand_races_only_over_prefixes_and_has_its_own_summary(fa3, monkeypatch, capsys):

@@ -12,7 +12,8 @@ import torch
 
 import pagefill
 from pagefill.bench.contender import MODELS_OPTIONS, Planned, decline
-from pagefill.bench.inputs import Inputs, tables
+from pagefill.bench.inputs import Inputs
+from pagefill.bench.tables import tables
 
 
 class Levels:

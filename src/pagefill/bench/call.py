@@ -15,7 +15,7 @@ def prepare(
 ) -> Planned:
     """A step makes a new batch, which its first layer plans."""
     attend = partial(
-        pagefill.attention, inputs.q, *inputs.caches, out=inputs.blank_output(), **inputs.options
+        pagefill.attention, inputs.queries, *inputs.caches, out=inputs.blank_output(), **inputs.options
     )
     run = partial(attend, backend=backend, path=path, invariant=invariant)
     return Planned(run, partial(inputs.batch, share_prefixes))

@@ -48,6 +48,8 @@ def decline(inputs: Inputs, *traits: str) -> None:
         "ALiBi": setup.alibi,
         "sinks": setup.sink_logits,
         "a latent cache": setup.latent,
+        "key indices": setup.top_k is not None,
+        "a packed cache": setup.packed,
         "unequal head sizes": setup.head_size != setup.value_size,
     }
     for trait in traits:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -11,7 +10,9 @@ import torch
 
 import pagefill
 from pagefill import reference
+from pagefill.bench import sparse
 from pagefill.bench.setups import Setup, is_fp8
+from pagefill.bench.tables import page_runs, rows_of, tables
 from pagefill.errors import refusal
 from pagefill.spec.cache import VECTOR_BYTES
 
@@ -49,9 +50,37 @@ class Inputs:
     @functools.cached_property
     def caches(self) -> tuple[torch.Tensor, torch.Tensor]:
         """K and V in the setup's layout."""
+        if self.setup.packed:
+            return pagefill.packed_view(self.packed, "deepseek_v32")  # type: ignore[attr-defined, no-any-return]
         if self.setup.layout == "vectorized":
             return vectorized(self.k, self.v)
         return (self.k[:, 0], self.v[:, 0]) if self._token_list else (self.k, self.v)
+
+    @functools.cached_property
+    def packed(self) -> torch.Tensor:
+        return sparse.pack(self.k)
+
+    @functools.cached_property
+    def queries(self) -> Any:
+        """q as `attention` is given it."""
+        if not self.setup.q_in_parts:
+            return self.q
+        return tuple(part.contiguous() for part in self.q.tensor_split([self.setup.value_size], -1))
+
+    @functools.cached_property
+    def key_indices(self) -> torch.Tensor:
+        """`[T, top_k]`"""
+        setup, generator = self.setup, torch.Generator(self.q.device).manual_seed(0)
+        choose = functools.partial(sparse.chosen_slots, top_k=setup.top_k or 0, generator=generator)
+        return torch.cat([choose(self.slots(b), new) for b, (new, _) in enumerate(setup.requests)])
+
+    def by_token(self) -> "Inputs":
+        """Sparse attention with no indices: each token is a request, over pages of one key."""
+        counts = (self.key_indices >= 0).sum(1).tolist()
+        setup = replace(self.setup, requests=tuple((1, n) for n in counts), page_size=1, top_k=None)
+        k, v = (cache.flatten(0, 1)[:, None] for cache in (self.k, self.v))
+        pages = [row[:count] for row, count in zip(self.key_indices, counts, strict=True)]
+        return Inputs(setup, self.q, k, v, **tables(setup, pages))
 
     @property
     def _token_list(self) -> bool:
@@ -77,6 +106,8 @@ class Inputs:
         options: dict[str, Any] = {} if setup.causal else {"causal": False}
         if setup.window:
             options["window"] = self.window
+        if setup.top_k:
+            options["key_indices"] = self.key_indices
         if setup.softcap:
             options["softcap"] = setup.softcap
         if setup.alibi:
@@ -159,7 +190,8 @@ class Inputs:
         chosen = {*spread, max(spans, key=lambda span: span[1] - span[0])}
         samples = [torch.linspace(start, end - 1, _SAMPLED_ROWS).long().unique() for start, end in chosen]
         rows = torch.cat(samples).to(self.q.device)
-        expected = reference.attention(self.q, self.k, self.v, self.batch(), rows=rows, **self.options)
+        dense = self.by_token() if self.setup.top_k else self
+        expected = reference.attention(self.q, dense.k, dense.v, dense.batch(), rows=rows, **dense.options)
         return rows, [len(sample) for sample in samples], cast(torch.Tensor, expected)
 
 
@@ -179,37 +211,6 @@ def vectorized(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     )
 
 
-def tables(setup: Setup, pages: Sequence[torch.Tensor]) -> dict[str, Any]:
-    """The tables of `Inputs`, from each request's pages."""
-    new, totals = zip(*setup.requests, strict=True)
-    integers = functools.partial(torch.tensor, dtype=torch.int32, device=pages[0].device)
-    return {
-        "cu_seqlens_q": integers([0, *itertools.accumulate(new)]),
-        "kv_lens": integers(totals),
-        "block_table": torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),
-        "kv_indptr": integers([0, *itertools.accumulate(setup.page_counts)]),
-        "page_indices": torch.cat(list(pages)),
-        "last_page_lens": integers([(total - 1) % setup.page_size + 1 for total in totals]),
-    }
-
-
-def _rows(setup: Setup, pages: torch.Tensor, runs: list[tuple[list[int], int]]) -> list[torch.Tensor]:
-    """Each request's pages, where each of `runs` takes the next few of `pages`."""
-    rows: list[list[torch.Tensor]] = [[] for _ in setup.requests]
-    for (members, _), run in zip(runs, pages.split([count for _, count in runs]), strict=True):
-        for request in members:
-            rows[request].append(run)
-    return [torch.cat(row) for row in rows]
-
-
-def _runs(setup: Setup) -> list[tuple[list[int], int]]:
-    """For each prefix, and then each request's own keys: who reads them, and how many pages they are."""
-    size = setup.page_size
-    runs = [(group, level.keys // size) for level in setup.prefixes for group in setup.members(level)]
-    shared = sum(level.keys // size for level in setup.prefixes)
-    return runs + [([request], count - shared) for request, count in enumerate(setup.page_counts)]
-
-
 def make_inputs(setup: Setup, device: torch.device) -> Inputs:
     """Values in shuffled pages. Setups that differ only in dtype or options get the same values."""
     generator = torch.Generator(device).manual_seed(0)
@@ -219,15 +220,17 @@ def make_inputs(setup: Setup, device: torch.device) -> Inputs:
             return normal(torch.bfloat16, *shape).div_(FP8_SCALE).to(dtype)
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
-    runs = _runs(setup)
+    runs = page_runs(setup)
     pool = (sum(count for _, count in runs) + _SPARE_PAGES, setup.page_size, setup.kv_heads)
     pages = torch.randperm(pool[0], device=device, generator=generator)[_SPARE_PAGES:].int()
     if setup.table == "varlen":
         pages = torch.arange(len(pages), dtype=torch.int32, device=device)
     q = normal(setup.q_dtype, setup.new_tokens, setup.q_heads, setup.head_size)
     k = normal(setup.kv_dtype, *pool, setup.head_size)
+    if setup.packed:
+        sparse.round_for_packing(k)
     v = k[..., : setup.value_size] if setup.latent else normal(setup.kv_dtype, *pool, setup.value_size)
-    inputs = Inputs(setup, q, k, v, **tables(setup, _rows(setup, pages, runs)))
+    inputs = Inputs(setup, q, k, v, **tables(setup, rows_of(setup, pages, runs)))
     if setup.activations:
         for request, rows in enumerate(q.split([new for new, _ in setup.requests])):
             slots = inputs.slots(request)

@@ -14,6 +14,7 @@ from pagefill.bench.aiter import batch_prefill
 from pagefill.bench.by_hand import ByHand
 from pagefill.bench.contender import MODELS_OPTIONS, NotApplicableError, Planned, Prepare, Run, decline
 from pagefill.bench.cudnn import gather_then_cudnn
+from pagefill.bench.flash_mla import flash_mla
 from pagefill.bench.inputs import FP8_SCALE, Inputs
 from pagefill.bench.setups import is_fp8
 from pagefill.bench.vllm_triton import triton_prefix, triton_unified
@@ -31,10 +32,16 @@ def flash_attention_3(inputs: Inputs, splits: int, metadata: bool, lse: bool = F
     setup, q, k = inputs.setup, inputs.q, inputs.k
     if not fa.FA3_AVAILABLE:
         raise ImportError(fa.FA3_UNAVAILABLE_REASON)
-    decline(inputs, "16-bit queries over FP8", "chunks", "ALiBi")
+    decline(inputs, "16-bit queries over FP8", "chunks", "ALiBi", "a packed cache")
+    many_tokens = setup.new_tokens > _MAX_CAPTURED_TOKENS
+    if setup.top_k:  # as vLLM's sparse backend calls it
+        if many_tokens and splits != 1:
+            raise NotApplicableError("so many tokens, each a request, are not split")
+        inputs, many_tokens = inputs.by_token(), False
+        setup, k = inputs.setup, inputs.k
     if splits * q.numel() >= 2**31:
         raise NotApplicableError("too many partial outputs")
-    if not metadata and setup.new_tokens > _MAX_CAPTURED_TOKENS:
+    if not metadata and many_tokens:
         raise NotApplicableError(f"it is not raced with over {_MAX_CAPTURED_TOKENS} new tokens")
     extras = {}
     if setup.latent:  # it takes the columns that K shares with V apart from the rest
@@ -143,7 +150,7 @@ def _flashinfer_workspace(device: torch.device) -> torch.Tensor:
 
 def contiguous_sdpa(inputs: Inputs) -> Run:
     """PyTorch's own attention, a request at a time. Its contiguous copies and masks are made untimed."""
-    decline(inputs, *MODELS_OPTIONS, "an FP8 cache", "a window")
+    decline(inputs, *MODELS_OPTIONS, "an FP8 cache", "a window", "key indices")
     calls = []
     queries = inputs.q.split([new for new, _ in inputs.setup.requests])
     for b, (new, total) in enumerate(inputs.setup.requests):
@@ -180,6 +187,9 @@ PEERS = {
             "FA3 by hand, unsplit": _fa3_by_hand(1, 1),
             "FA3 by hand, prefixes in 32 splits": _fa3_by_hand(32, 1),
         },
+    ),
+    "flashmla": Peer(
+        "vllm", ("cuda",), False, {"FlashMLA": flash_mla, "FlashMLA padded": partial(flash_mla, padded=True)}
     ),
     "cudnn": Peer("torch", ("cuda",), False, {"gather + cuDNN": gather_then_cudnn}),
     "flashinfer-fa2": Peer(

@@ -113,9 +113,9 @@ class Result:
     finished: bool = True
     """False if one of them has just done so, and the others have yet to race."""
 
-    def fastest(self, role: Role) -> Row | None:
-        """Of those whose output is right."""
-        rivals = (row for row in self.rows if row.role == role and row.right)
+    def fastest(self, role: Role, name: str = "") -> Row | None:
+        """Of those whose output is right, and whose names begin so."""
+        rivals = (row for row in self.rows if row.role == role and row.right and row.name.startswith(name))
         return min(rivals, key=lambda row: row.raced_ms, default=None)
 
 

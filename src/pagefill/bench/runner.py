@@ -118,7 +118,7 @@ def _ours(setup: Setup, memory: bool, settings: Settings, copies: list[Inputs]) 
     contender = _entered(partial(prepare, **choices), settings, copies)
     k, v = inputs.caches
     explained = pagefill.explain(
-        inputs.q, k, v, inputs.batch(setup.share_prefixes), **inputs.options, **choices
+        inputs.queries, k, v, inputs.batch(setup.share_prefixes), **inputs.options, **choices
     )
     contender.facts |= {"path": explained.path, "build": explained.build}
     if memory and settings.device.type == "cuda":

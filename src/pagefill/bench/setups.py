@@ -12,6 +12,7 @@ from pagefill.spec.cache import dtype_name
 
 FP8 = torch.float8_e4m3fn
 PAGEFILL = "pagefill"
+_PACKED_BYTES = 656
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
@@ -58,6 +59,12 @@ class Setup:
     path: str | None = None
     activations: Activations | None = None
     """The values. Without them, they are drawn from a normal distribution."""
+    q_in_parts: bool = False
+    """Whether q's columns beyond V's size are a second tensor, as a latent model has them."""
+    top_k: int | None = None
+    """How many keys each token attends to, drawn from those up to itself."""
+    packed: bool = False
+    """Whether the cache is in DeepSeek V3.2's format, of which `kv_dtype` is the real values'."""
     prefixes: tuple[Prefixes, ...] = ()
     """From the root down. Their keys count in each request's total."""
     share_prefixes: bool = True
@@ -102,7 +109,7 @@ class Setup:
         """How many keys the first `tokens` queries of a sequence see between them, up to themselves."""
         if self.chunk and tokens > self.chunk:
             return tokens // self.chunk * self._pairs(self.chunk) + self._pairs(tokens % self.chunk)
-        growing = min(tokens, self.window or tokens)
+        growing = min(tokens, self.window or self.top_k or tokens)
         return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
     @property
@@ -112,9 +119,12 @@ class Setup:
         keys = sum(
             new - 1 + self._pairs(total - new + 1) - self._pairs(total - new) for new, total in self.requests
         )
+        if self.top_k:  # at most, since tokens may choose alike
+            keys = sum(min(new * self.top_k, total) for new, total in self.requests)
         for level in self.prefixes:
             keys -= (len(self.requests) - len(self.members(level))) * self.whole_pages(level.keys)
         key = (self.head_size + (0 if self.latent else self.value_size)) * self.kv_dtype.itemsize
+        key = _PACKED_BYTES if self.packed else key
         query = self.head_size * self.q_dtype.itemsize + self.value_size * self.out_dtype.itemsize
         return keys * self.kv_heads * key + self.new_tokens * self.q_heads * query
 
@@ -130,9 +140,9 @@ class Setup:
     def shrunk(self, factor: int) -> "Setup":
         """The same with every length divided by `factor`."""
         requests = tuple((-(-new // factor), -(-total // factor)) for new, total in self.requests)
-        window, chunk = (size and -(-size // factor) for size in (self.window, self.chunk))
+        window, chunk, top_k = (size and -(-size // factor) for size in (self.window, self.chunk, self.top_k))
         prefixes = tuple(Prefixes(number, keys // factor) for number, keys in self.prefixes)
-        return replace(self, requests=requests, window=window, chunk=chunk, prefixes=prefixes)
+        return replace(self, requests=requests, window=window, chunk=chunk, top_k=top_k, prefixes=prefixes)
 
     def __str__(self) -> str:
         size = f"{self.head_size}" + (f"/{self.value_size}" if self.value_size != self.head_size else "")
@@ -144,6 +154,8 @@ class Setup:
             "contiguous" if self.table == "varlen" else f"pages of {self.page_size}",
             " over ".join(dict.fromkeys(map(dtype_name, (self.q_dtype, self.kv_dtype)))),
             self.prefixes and "prefixes of " + " then ".join(f"{n} x {keys}" for n, keys in self.prefixes),
+            self.packed and "packed in FP8",
+            self.top_k and f"the top {self.top_k}",
             self.window and f"a window of {self.window}",
             self.chunk and f"chunks of {self.chunk}",
             not self.causal and "not causal",

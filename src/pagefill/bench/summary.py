@@ -34,14 +34,14 @@ class Standing(NamedTuple):
         return "level" if abs(self.speedup - 1) <= self.spread else "faster" if self.speedup > 1 else "slower"
 
 
-def standings(results: Iterable[Result], role: Role = "peer") -> list[Standing]:
+def standings(results: Iterable[Result], role: Role = "peer", name: str = "") -> list[Standing]:
     """Of the workloads that peers may race in."""
     return [
         Standing(
             result.workload,
             result.group,
             next((row for row in result.rows if row.name == result.entrant and row.right), None),
-            result.fastest(role),
+            result.fastest(role, name),
         )
         for result in results
         if result.entrant

@@ -1,10 +1,12 @@
 """The workloads that have names."""
 
 import fnmatch
+import itertools
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -161,6 +163,22 @@ def _sharing() -> Iterator[Workload]:
         yield Workload(f"unshared-{name}", "unshared", variants, "sharing off", peers=False)
 
 
+def _latent() -> Iterator[Workload]:
+    """DeepSeek's attention, with all its heads and with what tensor parallelism leaves of them."""
+    draw = random.Random(0)
+    about_5k, about_8k = ([draw.randint(n - 1024, n + 1024) for _ in range(100)] for n in (5120, 8192))
+
+    def workload(name: str, heads: int, requests: Iterable[tuple[int, int]], **changes: Any) -> Workload:
+        setup = Setup(tuple(requests), heads, 1, 64, 576, 512, latent=True, q_in_parts=True, **changes)
+        return Workload(f"{name}-h{heads}", "latent", {PAGEFILL: setup})
+
+    for heads, count, new in itertools.product((16, 64, 128), (4, 64), (1, 2)):
+        yield workload(f"mla-{count}x{new}", heads, ((new, keys) for keys in about_5k[:count]))
+    for heads in (16, 128):
+        yield workload("sparse-prefill", heads, [(2048, 32768)], top_k=2048)
+        yield workload("sparse-decode", heads, ((1, keys) for keys in about_8k), top_k=2048, packed=True)
+
+
 def _drawn(seed: int) -> Workload:
     return Workload(f"random-{seed}", "random", {PAGEFILL: draw_batch(seed)})
 
@@ -182,6 +200,7 @@ def _all() -> Iterator[Workload]:
     yield from map(_drawn, range(_DRAWS))
     yield from _real(None)
     yield from _sharing()
+    yield from _latent()
     yield from _sweeps()
     yield from _scaling()
     extend = _sized(Setup(((4096, 16384),) * 4, 8, 1, 1, table="page_list"), 256)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 
 from pagefill.bench import summary
-from pagefill.bench.results import Check, Report, Result, Row
+from pagefill.bench.results import Check, Report, Result, Role, Row
 from pagefill.cli import common
 
 
@@ -48,6 +48,11 @@ _COLUMNS: Mapping[str, Callable[[Row], str]] = {
     ">time": lambda row: _ratio(row.time_ratio),
     ">rate": lambda row: _ratio(row.rate_ratio),
     "versus": lambda row: row.versus or "",
+}
+
+_FURTHER_SUMMARIES: Mapping[str, tuple[Role, str]] = {
+    "the fastest peer that is given the prefixes by hand": ("peer by hand", ""),
+    "FlashMLA alone": ("peer", "FlashMLA"),
 }
 
 
@@ -132,10 +137,10 @@ class Printer:
             if any(standing.peer for standing in found):
                 self._heading(f"Against the fastest peer, on {report.device}: {summary.measured(report)}")
                 self._summary(found)
-            given = [x for x in summary.standings(report.results, "peer by hand") if x.peer]
-            if given:
-                self._heading("Against the fastest peer that is given the prefixes by hand")
-                self._summary(given)
+            for rivals, (role, name) in _FURTHER_SUMMARIES.items():
+                if found := [x for x in summary.standings(report.results, role, name) if x.peer]:
+                    self._heading(f"Against {rivals}")
+                    self._summary(found)
 
     def _summary(self, found: Sequence[summary.Standing]) -> None:
         lines = [_standing(standing) for standing in found]
