@@ -4,11 +4,12 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+_STORED = getattr(os.environ, "_data", None) if os.name == "posix" else None
+
 
 def _is_on(name: str) -> bool:
     # `os.environ.get` raises twice inside itself for an unset name, which every warm call would pay for.
-    stored = getattr(os.environ, "_data", None)
-    if stored is not None and os.name == "posix" and name.encode() not in stored:
+    if _STORED is not None and name.encode() not in _STORED:
         return False
     return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 

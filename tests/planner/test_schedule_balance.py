@@ -81,7 +81,7 @@ def test_prefills_go_head_by_head(name):
 def test_decodes_and_records_that_are_cut_do_not_go_head_by_head():
     assert header(planned(*BALANCED["verify"])[0]).by_head == 0
     plan, finish, mean = planned([(1100, 100_000)], 32, 8)
-    assert 0 < header(plan).by_head <= min(n for n, record in enumerate(records(plan)) if record.part >= 0)
+    assert 0 < header(plan).by_head <= min(n for n, record in enumerate(records(plan)) if record.partial >= 0)
     assert finish <= 1.04 * mean
 
 

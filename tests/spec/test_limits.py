@@ -92,7 +92,7 @@ def test_the_largest_plans_and_grids_fit_in_32_bits(tokens, kv_heads):
     bounds, mask = vast(limits.MAX_REQUESTS + 1, dtype=torch.int32), vast(limits.MAX_MASK, dtype=torch.bool)
     scheduler = Scheduler(kv_heads, heads // kv_heads, 16, 16, 1024, 1, 1, masking, True)
     layout = lay_out(scheduler, Batch.from_varlen(bounds, mask=mask)._table, tokens)
-    assert max(layout.size, (layout.tiles + layout.parts) * kv_heads * 4) < 2**31
+    assert max(layout.requests_at, layout.records * kv_heads * 4) < 2**31
 
 
 def test_the_manual_states_each_limit():

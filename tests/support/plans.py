@@ -85,7 +85,8 @@ def header(plan):
 def _listed(plan, struct, start, count):
     found = (struct * count).from_buffer(plan, 4 * start)
     return [
-        SimpleNamespace(**{n: getattr(each, n) for n in fields(struct) if n != "unused"}) for each in found
+        SimpleNamespace(**{n: getattr(each, n) for n in fields(struct) if n not in ("unused", "merge")})
+        for each in found
     ]
 
 
@@ -95,14 +96,14 @@ def records(plan):
     found = _listed(plan, Record, words(Header), head.records)
     for record in found:
         faults = plan[head.faults_at + record.request * head.shares :][: head.shares]
-        if any(head.checker_faults) and record.kv_len > 0 and faults.any():
+        if any(head.checker_faults) and record.kv_len > 0 and not record.is_group and faults.any():
             names = list(vars(record))
             vars(record).update(dict.fromkeys(names[names.index("kv_len") :], 0), flagged=1)
     return found
 
 
 def merges(plan):
-    return _listed(plan, Merge, header(plan).merges_at, header(plan).merges)
+    return _listed(plan, Merge, header(plan).merges_at, header(plan).merges + header(plan).row_merges)
 
 
 def row_masks(plan, tokens):
@@ -144,22 +145,23 @@ def row_tiles(scheduler, plan):
         tiles[record.q_start, record.first_row].append(record)
     parts = []
     for pieces in tiles.values():
-        pieces.sort(key=lambda record: record.part)
+        pieces.sort(key=lambda record: record.partial)
         first = pieces[0]
         assert [r.first_step for r in pieces] == [0, *np.cumsum([r.steps for r in pieces])[:-1]]
         if len(pieces) == 1:
-            assert first.part == WHOLE
+            assert first.partial == WHOLE
             continue
-        merge = listed[first.merge]
+        (merge,) = (each for each in listed if each.first_part * scheduler.tile_rows == first.partial)
         assert (merge.q_start, merge.q_len, merge.first_row) == (first.q_start, first.q_len, first.first_row)
         assert (
             min(first.q_len * scheduler.group - first.first_row, scheduler.tile_rows)
             <= header(plan).merge_rows
         )
-        assert [r.part for r in pieces] == list(range(merge.first_part, merge.first_part + merge.parts))
-        varying = {"first_step": 0, "steps": 0, "part": 0}
+        own = range(merge.first_part, merge.first_part + merge.parts)
+        assert [r.partial for r in pieces] == [part * scheduler.tile_rows for part in own]
+        varying = {"first_step": 0, "steps": 0, "partial": 0}
         assert all(vars(r) | varying == vars(first) | varying for r in pieces)
-        parts += [r.part for r in pieces]
+        parts += own
     assert len(listed) == sum(len(pieces) > 1 for pieces in tiles.values())
     assert sorted(parts) == list(range(len(parts)))
     assert len(parts) * scheduler.heads <= (plan_format.partial_slots(scheduler.workers) * scheduler.split)

@@ -9,7 +9,7 @@ from pagefill.runtime.dispatch import attend
 from pagefill.runtime.torch_ops import traced_attention
 from pagefill.spec.batch import Batch
 from pagefill.spec.call import table_of
-from pagefill.spec.memory import needs_operators
+from pagefill.spec.memory import eager_types
 from pagefill.spec.options import Options
 from pagefill.spec.scales import Scale
 
@@ -112,14 +112,14 @@ def attention(
         `out`, or `(out, lse)`.
     """
     given = Options(
-        causal=causal, scale=scale, window=window, sink_tokens=sink_tokens, softcap=softcap,
-        sink_logits=sink_logits, alibi_slopes=alibi_slopes, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
-        invariant=invariant, backend=backend, path=path,
+        causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
+        invariant, backend, path,
     )  # fmt: skip
     table = table_of(batch)
     require_flag("return_lse", return_lse)
-    if needs_operators(q, k_cache, v_cache, out, *given) or batch._is_wrapped:
+    types = eager_types(*given, q, k_cache, v_cache, out)
+    if types is None or batch._is_wrapped:
         out, lse = traced_attention(q, k_cache, v_cache, table, given, out, return_lse)
     else:
-        out, lse = attend(q, k_cache, v_cache, batch, given, out, return_lse)
+        out, lse = attend(q, k_cache, v_cache, batch, given, out, return_lse, None, types)
     return out if lse is None else (out, lse)

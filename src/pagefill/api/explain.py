@@ -9,10 +9,12 @@ import torch
 from pagefill.api.attention import attention
 from pagefill.errors import require_flag
 from pagefill.runtime.memo import checked, require_own_memory
-from pagefill.runtime.path_choice import choose
+from pagefill.runtime.path_choice import Choice, Setting, choose
 from pagefill.spec.batch import Batch
 from pagefill.spec.call import check_batch, table_of
 from pagefill.spec.options import Options
+from pagefill.spec.sharing import why_no_sharing
+from pagefill.spec.table import Table
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ def explain(
     setting = call.setting
     check_batch(table, q.shape[0], setting.problem)
     choice = choose(setting, table, q.shape[0])
-    reason = f"{setting.why_backend}; {choice.why}"
+    reason = f"{setting.why_backend}; {choice.why}; {_of_sharing(setting, choice, table)}"
     route = None if choice.route is None else choice.route.name
     return Explanation(setting.backend, choice.path, choice.kernel.build, reason, route)
+
+
+def _of_sharing(setting: Setting, choice: Choice, table: Table) -> str:
+    reasons = {
+        "share_prefixes=False": not table.share_prefixes,
+        "the CPU does not look for them": setting.backend == "cpu",
+        "the gather path copies each request's keys": choice.route is not None,
+    }
+    why_not = next((reason for reason, holds in reasons.items() if holds), why_no_sharing(setting.problem))
+    return f"shared prefixes are not read once: {why_not}" if why_not else "shared prefixes may be read once"

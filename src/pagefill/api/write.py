@@ -6,7 +6,7 @@ import torch
 
 from pagefill.runtime.torch_ops import traced_write
 from pagefill.runtime.write import store
-from pagefill.spec.memory import needs_operators
+from pagefill.spec.memory import eager_types
 from pagefill.spec.scales import Scale
 
 
@@ -34,5 +34,7 @@ def write_kv(
         compute_scales: For an FP8 cache: first fill the written slots of `k_scale` and `v_scale`, fp32
             `[P, S, H]`, so that each head of each token uses the dtype's whole range.
     """
-    run = traced_write if needs_operators(k, v, k_cache, v_cache, slots, k_scale, v_scale) else store
-    run(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)
+    if types := eager_types(k_scale, v_scale, compute_scales, k, v, k_cache, v_cache, slots):
+        store(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales, types)
+    else:
+        traced_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)

@@ -1,20 +1,21 @@
 """What the GPU backends share: their kernels' arguments, their planner, and a layer's launch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 
-from pagefill.jit.structs import F32, I32, I64, U32, Bytes, Floats, Struct, Words, make_struct
+from pagefill.jit.streams import free_scratch, take_scratch
+from pagefill.jit.structs import F32, I32, U32, Bytes, Floats, Struct, Words, make_struct
 from pagefill.jit.tensors import Numbers, Pool, Rows, numbers, rows
-from pagefill.planner.layout import lay_out
-from pagefill.planner.plan_format import partial_slots
+from pagefill.planner.layout import Layout, lay_out
 from pagefill.planner.scheduler import Scheduler
 from pagefill.spec.cache import dtype_name
 from pagefill.spec.option_kinds import Number, Tensor
-from pagefill.spec.options import KINDS, Options, number_of, score_factor, switches_on
+from pagefill.spec.options import KINDS, number_of, score_factor, switches_on
 from pagefill.spec.problem import Operands, Problem
+from pagefill.spec.sharing import max_shared_tokens
 from pagefill.spec.table import Table
 
 _LOG2E = math.log2(math.e)
@@ -31,8 +32,6 @@ class Entries(Struct):
     data: Bytes
     size: U32
     step: U32
-    last: I64
-    """The offset of the furthest."""
 
 
 class Args(Struct):
@@ -43,12 +42,11 @@ class Args(Struct):
     entries: Entries
     plan: Words
     partial_out: Floats
-    """`[slots, tile rows, Dv]`, for the parts of split row tiles."""
+    """`[partial rows, kv_heads, Dv]`: the results that are to be merged."""
     partial_lse: Floats
     lse: Floats
     """0 if it is not wanted."""
     options: OptionArgs
-    max_records: I32
     kv_heads: I32
     pages: I32
     left: I32
@@ -86,48 +84,62 @@ class GpuKernel:
         self.problem, self._units, splits = problem, units, not problem.features.invariant
         pool = source.cache.pages, source.cache.page_size
         shape = problem.cache.heads, problem.group, *tile
-        self.planner = Scheduler(*shape, workers, *pool, problem.masking, splits, has_decode_queue)
-        self._partial_rows = splits * partial_slots(workers) * tile[0]
-        self._layers: dict[tuple[int, int, Options], Struct] = {}
+        shared = max_shared_tokens(problem)  # none on the gather path, which has no page table
+        self.planner = Scheduler(*shape, workers, *pool, problem.masking, splits, has_decode_queue, shared)
+        self._layers: dict[tuple[int, int, Hashable], Struct] = {}
 
-    def launch(self, device: int, a: Any) -> None:
+    def launch(self, device: int, a: Any, layout: Layout, plan_is_ready: bool) -> None:
+        """`plan_is_ready`: a kernel that was launched earlier has already waited for the planner."""
         raise NotImplementedError
 
     def bind(self, table: Table, tokens: int, plan: torch.Tensor) -> Callable[[Operands], None]:
         entries, layout, device = _entries(table), lay_out(self.planner, table, tokens), plan.get_device()
-        q_unit, _, out_unit = self._units
-        out_words = self._partial_rows * self.problem.cache.value_size
+        lse_bytes = 4 * layout.partial_rows * self.planner.heads
+        out_bytes = lse_bytes * self.problem.cache.value_size
+        copy, layers, plan_at, marks = (
+            self.arguments.from_buffer_copy,
+            self._layers,
+            plan.data_ptr(),
+            vars(plan),
+        )
 
         def run(operands: Operands) -> None:
-            q, k, v, out, lse, options, tensors = operands
-            layer = k.data_ptr(), v.data_ptr(), options
-            a = self.arguments.from_buffer_copy(self._layers.get(layer) or self._remember(layer))
-            a.q, a.out, a.entries = rows(q, q_unit), rows(out, out_unit), entries
-            a.plan, a.max_records = plan.data_ptr(), layout.tiles + layout.parts
+            q, k, v, out, lse, _, tensors, like = operands
+            layer = k.data_ptr(), v.data_ptr(), like
+            a = copy(layers.get(layer) or self._remember(layer, operands))
+            a.q.data, a.out.data, a.entries, a.plan = q.data_ptr(), out.data_ptr(), entries, plan_at
             if lse is not None:
                 a.lse = lse.data_ptr()
-            for name, view in tensors.items():
-                setattr(a.options, name, numbers(view))
-            if layout.parts > 1:
-                # It is freed at once, so PyTorch hands it on to the next call that cannot overlap this one.
-                scratch = plan.new_empty(out_words + self._partial_rows)
-                a.partial_out = scratch.data_ptr()
-                a.partial_lse = a.partial_out + 4 * out_words
-            self.launch(device, a)
+            for name in tensors:
+                getattr(a.options, name).data = tensors[name].data_ptr()
+            # It is freed at once, so PyTorch hands it on to the next call that cannot overlap this one.
+            scratch, a.partial_out = take_scratch(plan, device, out_bytes + lse_bytes)
+            try:
+                a.partial_lse = a.partial_out + out_bytes
+                self.launch(device, a, layout, "_pagefill_ready" in marks)
+            finally:
+                free_scratch(scratch)
+            marks["_pagefill_ready"] = True
 
         return run
 
-    def describe_layer(self, k_at: int, v_at: int, options: Options) -> Any:
+    def describe_layer(self, operands: Operands) -> Any:
         """The arguments that a layer keeps from batch to batch."""
+        q, k, v, out, _, options, tensors, _ = operands
         cache, masking, factor = self.problem.cache, self.problem.masking, score_factor(options)
         k_steps, v_steps = (
             [step * cache.dtype.itemsize // self._units.cache for step in strides]
             for strides in (cache.k_strides, cache.v_strides)
         )
         return self.arguments(
-            k=(k_at, *k_steps),
-            v=(v_at, *v_steps),
-            options=OptionArgs(**{name: getattr(options, name) for name in _NUMBERS}),
+            q=rows(q, self._units.q),
+            out=rows(out, self._units.out),
+            k=(k.data_ptr(), *k_steps),
+            v=(v.data_ptr(), *v_steps),
+            options=OptionArgs(
+                **{name: getattr(options, name) for name in _NUMBERS},
+                **{name: numbers(tensor) for name, tensor in tensors.items()},
+            ),
             kv_heads=cache.heads,
             pages=cache.pages,
             left=masking.left,
@@ -138,19 +150,17 @@ class GpuKernel:
             value_factor=number_of(options.v_scale),
         )
 
-    def _remember(self, layer: tuple[int, int, Options]) -> Struct:
+    def _remember(self, layer: tuple[int, int, Hashable], operands: Operands) -> Struct:
         if len(self._layers) >= _MAX_LAYERS:
             self._layers.clear()
-        return self._layers.setdefault(layer, self.describe_layer(*layer))
+        return self._layers.setdefault(layer, self.describe_layer(operands))
 
 
 def _entries(table: Table) -> Entries:
     entries = table.entries
-    if entries is None or entries.numel() == 0:
-        return Entries(last=-1)
-    size, strides = entries.itemsize, entries.stride()
-    last = (entries.shape[-1] - 1) * strides[-1] + (len(strides) - 1) * (entries.shape[0] - 1) * strides[0]
-    return Entries(entries.data_ptr(), size, strides[-1] * size, last * size)
+    if entries is None:
+        return Entries()
+    return Entries(entries.data_ptr(), entries.itemsize, entries.stride()[-1] * entries.itemsize)
 
 
 def key_words(problem: Problem) -> list[str]:

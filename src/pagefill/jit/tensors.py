@@ -51,8 +51,10 @@ def rows(tensor: torch.Tensor, unit: int) -> Any:
     return tensor.data_ptr(), token * size // unit, head * size // unit
 
 
-def numbers(view: torch.Tensor) -> Any:
-    return (view.data_ptr(), *(0, 0, *view.stride())[-3:])
+def numbers(tensor: torch.Tensor) -> Any:
+    """It broadcasts: an axis that it lacks, or has one of, gets stride 0."""
+    strides = (stride * (size > 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    return (tensor.data_ptr(), *(0, 0, 0, *strides)[-3:])
 
 
 def column(tensor: torch.Tensor | None) -> Any:

@@ -55,6 +55,13 @@ def read_at(values: Column, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @jit
+def low_word(values: Column, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The low 32 bits of those."""
+    wide = values.data & 1
+    return tl.load(pointer(values.data - wide, tl.int32, 4) + (offset << wide), mask, other=0)
+
+
+@jit
 def read(values: Column, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return read_at(values, index.to(tl.int64) * values.stride, mask)
 

@@ -8,7 +8,7 @@ import torch
 
 from pagefill.spec.cache import Cache, as_bits
 from pagefill.spec.limits import MAX_SLOTS
-from pagefill.spec.scales import SMALLEST_SCALE, Written
+from pagefill.spec.scales import SMALLEST_SCALE, Written, spread
 from pagefill.spec.spans import key_spans
 from pagefill.spec.table import Table
 
@@ -99,7 +99,7 @@ def gather_rows(
 
 
 def writer(cache: Cache, k: Written, v: Written | None, compute_scales: bool) -> Callable[..., None]:
-    """A function of `(k, v, slots)`, for tensors that are laid out like these, in the same caches."""
+    """A function of `(k, v, slots)`, for plain tuples that are laid out like these, in the same caches."""
     return functools.partial(_write, cache, compute_scales)
 
 
@@ -119,6 +119,7 @@ def _write(cache: Cache, compute_scales: bool, k: Written, v: Written | None, sl
         if scale is not None or new.dtype != cache.dtype:
             value = value.float()
             if isinstance(scale, torch.Tensor):
+                scale = spread(scale, (cache.pages, cache.page_size, cache.heads))
                 place = slots // cache.page_size, slots % cache.page_size
                 if compute_scales:
                     peak = value.nan_to_num(0, 0, 0).abs().amax(-1)

@@ -1,6 +1,6 @@
 """Decodes a table's bounds on the device, as spec/spans.py does on the host. It stays inside them."""
 
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import triton.language as tl
 
@@ -31,7 +31,7 @@ class TableArgs(Struct):
     row_keys: I64
 
 
-def table_args(table: Table, pages: int, page_size: int) -> tuple[object, ...]:
+def table_args(table: Table, pages: int, page_size: int) -> Any:
     entries, last = table.entries, table.last_page_lens
     stride, keys = 1, 1
     if entries is not None:

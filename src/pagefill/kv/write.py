@@ -1,7 +1,7 @@
 """Stores new tokens' K and V in a cache of any layout, in one kernel."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -74,17 +74,21 @@ def writer(cache: Cache, k: Written, v: Written | None, compute_scales: bool) ->
     build, layer = describe_kernel(cache, k, v, compute_scales)
     launch, device, tile = variant(store_lines, build), k.new.get_device(), build.tile
 
-    def write(k: Written, v: Written | None, slots: torch.Tensor) -> None:
+    heads, k_has_scales = cache.heads, isinstance(k.scale, torch.Tensor)
+    v_has_scales = v is not None and isinstance(v.scale, torch.Tensor)
+
+    def write(k: Any, v: Any, slots: torch.Tensor) -> None:
         a = WriteArgs.from_buffer_copy(layer)
-        a.slots, a.tokens = column(slots), slots.shape[0]
-        a.new_k.data = k.new.data_ptr()
-        if isinstance(k.scale, torch.Tensor):
-            a.k.scales = numbers(k.scale)
+        a.slots = column(slots)
+        a.tokens = tokens = slots.shape[0]
+        a.new_k.data = k[0].data_ptr()
+        if k_has_scales:
+            a.k.scales.data = k[2].data_ptr()
         if v is not None:
-            a.new_v.data = v.new.data_ptr()
-            if isinstance(v.scale, torch.Tensor):
-                a.v.scales = numbers(v.scale)
-        launch(device, -(-a.tokens * cache.heads // tile), a)
+            a.new_v.data = v[0].data_ptr()
+            if v_has_scales:
+                a.v.scales.data = v[2].data_ptr()
+        launch(device, -(-tokens * heads // tile), a)
 
     return write
 
@@ -97,7 +101,8 @@ def _describe(cache: Cache, written: Written, compute: bool, *, is_v: bool) -> t
     kind = "number" if isinstance(scale, float) else "none" if scale is None else "given"
     source = side.bits if scale is None and new.dtype == cache.dtype else TYPES[new.dtype]
     half = _Half(side, source, alignment(new), "computed" if compute else kind)
-    return half, _Operands(cache=pool, number=scale if kind == "number" else 1.0)
+    scales = numbers(scale) if isinstance(scale, torch.Tensor) else ()
+    return half, _Operands(pool, scales, scale if kind == "number" else 1.0)
 
 
 @jit

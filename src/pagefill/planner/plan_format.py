@@ -1,6 +1,6 @@
 """The layout of a plan: the flat int32 tensor that the planner writes and the attention kernels read.
 
-    header | records | merges | faults | row masks | bits | the planner's own working space
+    header | records | merges | faults | listed tokens | sources | row masks | bits | working space
 
 The query heads that share a KV head are packed into rows: row r of a request is token `r // group`, head
 `r % group` of the group. A *record* is one tile of `tile_rows` such rows over a range of key tiles, for any
@@ -10,7 +10,8 @@ KV head. Kernels take *items* in order: item n is record `n // heads` for KV hea
 Key tiles lie at absolute positions, tile t holding keys `t * tile_keys` onwards. A row tile walks them in
 *steps*: step s is tile `s` below `sink_steps`, and tile `s + gap` from there on.
 
-Every row of `out` belongs to exactly one whole record or one merge.
+Every row of `out` belongs to exactly one whole record or one merge. Other records leave their rows' results
+in *partial rows*: row r of the scratch for KV head h is `r * heads + h`.
 """
 
 import ctypes
@@ -21,21 +22,29 @@ MAX_CHECKERS = 128
 """The planner's programs that check the table's entries, while another writes the queue."""
 MAX_SHARES = MAX_CHECKERS // 4
 """Of one request's entries, among the checkers. A lane reads each, as it does a word of theirs."""
+MAX_DEPTH = 8
+"""Of the tree of shared prefixes."""
 
 
 class Counters(Struct):
     """The Hopper kernel's. They are zero between launches, so calls that share a plan share a stream."""
 
     tickets: array(I32, 2)  # type: ignore[valid-type]
-    items_done: I32
+    arrivals: I32
+    """See csrc/merge.cuh."""
     blocks_done: I32
 
 
 class Header(Struct):
     records: I32
     merges: I32
+    """Of split row tiles."""
     merge_rows: I32
-    """No merge has more real rows."""
+    """None of those has more real rows."""
+    row_merges: I32
+    """These follow. Each is one row of a request that shares a prefix."""
+    partial_rows: I32
+    """About how many all the merges read."""
     by_head: I32
     """Kernels do best to take the items of this many first records head by head; see stages/head_order.py."""
     decode_records: I32
@@ -47,9 +56,11 @@ class Header(Struct):
     faults_at: I32
     """The word at which that part starts, as these are for the others. Each is a multiple of 4."""
     merges_at: I32
+    listed_at: I32
+    sources_at: I32
     row_masks_at: I32
     bits_at: I32
-    unused: array(I32, 17)  # type: ignore[valid-type]
+    unused: array(I32, 13)  # type: ignore[valid-type]
     counters: Counters
     checker_faults: array(I32, MAX_CHECKERS // 4)  # type: ignore[valid-type]
     """A byte for each checker. If all are 0, so are all the faults."""
@@ -59,9 +70,11 @@ class Record(Struct):
     first_step: I32
     steps: I32
     """At least 1, even if no row sees a key."""
-    part: I32
-    """WHOLE, or which part of a split row tile this is; see Merge."""
-    merge: I32
+    partial: I32
+    """The partial row of the tile's first row, or WHOLE."""
+    is_group: I32
+    """Whether the rows are those of a group that shares these keys. Then `q_start` counts Listed tokens,
+    every tile is unmasked, and faults do not apply: each member's own record has them."""
 
     q_start: I32
     """The request's first token in q."""
@@ -83,21 +96,25 @@ class Record(Struct):
     Without a rule, each key inside is seen by some query of the request, so it is sound and can be loaded."""
     seen_stop: I32
     sink_stop: I32
-    unused: I32
+    merge: I32
+    """For the planner alone: the tile's Merge if it is split, or -1."""
     base: I64
     """The request's first table entry, in elements from `entries.data_ptr()`; or, for a varlen table and on
-    the gather path, its first slot."""
+    the gather path, its first slot; or, with `key_indices`, its one token."""
 
 
 class Merge(Struct):
-    """A split row tile. Part p keeps its result for KV head h in partial slot `p * heads + h`."""
+    """Of a split row tile, whose part p begins at partial row `(first_part + p) * tile_rows`; or of one row,
+    whose part p is the partial row that word `sources_at + first_part + p` names.
+
+    A split tile whose rows have merges of their own has a `q_len` of 0.
+    """
 
     q_start: I32
     q_len: I32
     first_row: I32
     first_part: I32
     parts: I32
-    """At least 2, in key order; the first has first_step 0."""
     # For the planner alone: the tile's number, its place in the queue, and the steps after its first part.
     tile: I32
     place: I32
@@ -122,18 +139,52 @@ class RowMask(Struct):
     offset: I32
 
 
+class Listed(Struct):
+    """A token in a group's list."""
+
+    token: I32
+    # For the planner alone: its group, and its place in the list of the group around that, if not negative.
+    group: I32
+    outer: I32
+    unused: I32
+
+
 class Request(Struct):
-    """In the working space. After the batch's requests comes one more, which holds the padding tokens."""
+    """In the working space. The batch's requests are followed by the padding tokens', and by the groups'."""
 
     q_start: I32
     q_len: I32
     kv_len: I32
     flagged: I32
     first_tile: I32
+    first_step: I32
+    """Its groups take the steps before."""
+    partial: I32
     unused: I32
     base: I64
     mask: I64
     """The offset of its block of the mask."""
+
+
+class Member(Struct):
+    """In the working space: how far a request has come in stages/groups.py."""
+
+    probe: I64
+    final_probe: I64
+    limit: I32
+    """The steps that lie before its first query; 0 if it is to join no more groups."""
+    leader: I32
+    common: I32
+    """The steps in which it agrees with the leader."""
+    formed: I32
+    """A leader's: the Request of its new group, or 0."""
+    tokens_before: I32
+    group: I32
+    """The Request of its innermost group, or 0."""
+    place: I32
+    """Of its first token in that group's list."""
+    first_row: I32
+    """Among all members' rows."""
 
 
 class Extent(Struct):

@@ -14,12 +14,14 @@ from pagefill.spec.table import Table
 
 class Scheduler(Geometry):
     def size(self, table: Table, tokens: int) -> int:
-        return lay_out(self, table, tokens).size
+        return lay_out(self, table, tokens, torch.sym_min).size
 
     def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
         layout = lay_out(self, table, tokens)
-        if max(layout.size, (tokens + 2 * self.tile_rows) * self.group) >= 2**31:
-            found = f"{tokens} tokens in groups of {self.group} heads, with a plan of {layout.size} words"
+        if max(layout.requests_at, (tokens + 2 * self.tile_rows) * self.group) >= 2**31:
+            found = (
+                f"{tokens} tokens in groups of {self.group} heads, with a plan of {layout.requests_at} words"
+            )
             raise refusal("batch", found, "fewer than 2^31 packed rows and plan words")
         plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
         _pipeline().fill_plan(plan, self, layout, table, tokens, packing)

@@ -16,10 +16,9 @@ from pagefill.runtime.path_choice import Choice, Setting, choose
 from pagefill.spec.batch import Batch
 from pagefill.spec.batch_state import BatchState, Indices, PlanKey
 from pagefill.spec.call import check_batch
-from pagefill.spec.option_kinds import Sizes
-from pagefill.spec.options import KINDS, Options
+from pagefill.spec.memory import Types
+from pagefill.spec.options import Options
 from pagefill.spec.problem import Operands, Packing
-from pagefill.spec.scales import spread
 from pagefill.spec.warm_flags import Layer
 
 
@@ -32,10 +31,11 @@ def attend(
     out: torch.Tensor | None,
     return_lse: bool,
     lse: torch.Tensor | None = None,
+    types: Types | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`out`, and lse if it is wanted. This runs for every layer, and is written for speed."""
     table = batch._table
-    call = checked(q, k, v, table, given, out)
+    call = checked(q, k, v, table, given, out, types)
     stream = stream_of(q.get_device())
     if stream is None:
         with made_current(q.device):
@@ -48,7 +48,7 @@ def attend(
     if not launch:
         check_batch(table, tokens, problem)
     if out is None:
-        out = q.new_empty(tokens, problem.q_heads, problem.cache.value_size, dtype=problem.out_dtype)
+        out = call.new_out(q)
     else:
         require_own_memory(call, out, q, k, v, given)
     if return_lse and lse is None:
@@ -68,11 +68,10 @@ def attend(
         launch = _launch(batch, state_of(batch, problem.device, stream), setting, tokens)
 
     tensors = {}
-    if call.tensors:
-        sizes = Sizes(problem.device, tokens, problem.q_heads, table.requests, problem.cache)
-        tensors = {name: spread(getattr(given, name), KINDS[name].shape(sizes)) for name in call.tensors}
+    for name, for_kernels in call.tensors.items():
+        tensors[name] = for_kernels(getattr(given, name))
     try:
-        launch(Operands(q, k, v, out, lse, call.options, tensors))
+        launch(Operands(q, k, v, out, lse, call.options, tensors, call))
     except MissingBuild:
         build = choose(setting, table, tokens).kernel.build
         raise MissingBuild(

@@ -16,6 +16,7 @@ from pagefill.spec.batch import Batch
 from pagefill.spec.batch_state import Indices
 from pagefill.spec.cache import FP8, VECTOR_BYTES, Cache, Strides
 from pagefill.spec.problem import Operands, Problem
+from pagefill.spec.scales import spread
 from pagefill.spec.table import Table
 
 
@@ -104,7 +105,8 @@ class Gatherer:
     def _scale(self, name: str, operands: Operands) -> torch.Tensor:
         scale, cache, rows = operands.tensors[name], self._problem.cache, self._shapes[0][0]
         if getattr(self._problem.features, name) == "head":
-            return scale.as_strided((rows, 1, cache.heads), (0, 0, scale.stride(2)))
+            return scale
+        scale = spread(scale, (cache.pages, cache.page_size, cache.heads))
         strides = Strides(*scale.stride())  # the scales are a cache with a head size of 1
         pool = Cache("paged", scale.dtype, cache.pages, cache.page_size, cache.heads, 1, 1, strides, strides)
         return copy_rows(pool, scale[..., None], None, self._indices, scale.dtype, rows)[0].view(rows, 1, -1)

@@ -1,6 +1,9 @@
 """A checked `attention` call, remembered by its signature."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -9,16 +12,22 @@ from pagefill.runtime.path_choice import Setting, setting_for
 from pagefill.runtime.signature import Signature
 from pagefill.spec import memory
 from pagefill.spec.call import describe_call
-from pagefill.spec.options import Options
+from pagefill.spec.memory import Types
+from pagefill.spec.options import KINDS, Options
 from pagefill.spec.table import Table
 
+_LEADING = [kind.leading for kind in KINDS.values()]
 
-class Call(NamedTuple):
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
     setting: Setting
     options: Options
     """Checked, and with None in place of each tensor."""
-    tensors: tuple[str, ...]
-    """The names of those."""
+    tensors: dict[str, Callable[[torch.Tensor], torch.Tensor]]
+    """By the names of those, what readies each for the kernels."""
+    new_out: Callable[[torch.Tensor], torch.Tensor]
+    """From `q`."""
     extents: tuple[int, int, int, int, int, int]
     """In bytes: from token to token in q, one token of q, the same two for `out`, all of K, and all of V."""
 
@@ -27,14 +36,27 @@ _calls: dict[Signature, Call] = {}
 
 
 def checked(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, given: Options, out: torch.Tensor | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    table: Table,
+    given: Options,
+    out: torch.Tensor | None,
+    types: Types | None = None,
 ) -> Call:
-    """Check a call, or recall that its like has passed."""
-    return signature.recall(_calls, _signature, _check, q, k, v, table, given, out)
+    """Check a call, or recall that its like has passed. `types` are those of `*given, q, k, v, out`."""
+    types = types or memory.eager_types(*given, q, k, v, out)
+    return signature.recall(_calls, _signature, _check, (q, k, v, table, given, out, types))
 
 
 def _check(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, given: Options, out: torch.Tensor | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    table: Table,
+    given: Options,
+    out: torch.Tensor | None,
+    _: Types,
 ) -> Call:
     problem, options = describe_call(q, k, v, table, given, out)
     if out is None:
@@ -50,13 +72,31 @@ def _check(
     setting = (Setting if q.is_meta else setting_for)(
         problem, options.backend, options.path, memory.alignment(q)
     )
-    tensors = {name: None for name, value in options._asdict().items() if isinstance(value, torch.Tensor)}
-    extents = *memory.token_extents(q), *out_extents, memory.extent(k), memory.extent(v)
-    return Call(setting, options._replace(**tensors), tuple(tensors), extents)  # type: ignore[arg-type]
+    kinds: Any = {name: KINDS[name] for name in KINDS if isinstance(getattr(options, name), torch.Tensor)}
+    return Call(
+        setting,
+        options._replace(**dict.fromkeys(kinds)),  # type: ignore[arg-type]
+        {name: kind.for_kernels for name, kind in kinds.items()},
+        _out_maker(q, problem.cache.value_size, problem.out_dtype),
+        (*memory.token_extents(q), *out_extents, memory.extent(k), memory.extent(v)),
+    )
+
+
+def _out_maker(q: torch.Tensor, size: int, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    heads = q.shape[1]
+    if (q.shape[2], q.dtype, q.stride()) == (size, dtype, (heads * size, size, 1)):
+        return torch.empty_like  # which takes half the time
+    return lambda q: q.new_empty(q.shape[0], heads, size, dtype=dtype)
 
 
 def _signature(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: Table, given: Options, out: torch.Tensor | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    table: Table,
+    given: Options,
+    out: torch.Tensor | None,
+    types: Types,
 ) -> Signature:
     """The count of tokens is left out where it can be, since it always changes."""
     tokens, heads, size = q.shape
@@ -76,8 +116,13 @@ def _signature(
         v.shape, v.stride(), v.dtype, v.device,
         q.data_ptr() & 15, (k_address | v_address) & 15, k_address == v_address,
         (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled(),
-        table.form, table.run, table.rule, of_out, signature.of_values(given, q, (tokens, table.requests)),
+        table.form, table.run, table.rule, of_out, types,
+        signature.of_values(given, types, q, functools.partial(_leading_count, tokens, table)),
     )  # fmt: skip
+
+
+def _leading_count(tokens: int, table: Table, option: int) -> int:
+    return 0 if _LEADING[option] is None else tokens if _LEADING[option] == "tokens" else table.requests
 
 
 def require_own_memory(

@@ -3,12 +3,13 @@
 Types go with values, because 1, 1.0 and True are equal and only some of them are accepted.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+from pagefill.spec.memory import Types
 
 MAX_CALLS = 4096
 Signature = tuple[object, ...]
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 
 def recall(
-    memo: dict[Signature, T], sign: Callable[..., Signature], check: Callable[..., T], *call: Any
+    memo: dict[Signature, T], sign: Callable[..., Signature], check: Callable[..., T], call: tuple[Any, ...]
 ) -> T:
     """`check(*call)`, or what it gave for an equal `sign(*call)`. The call's first argument is a tensor."""
     signature: Signature | None
@@ -35,25 +36,29 @@ def recall(
     return found
 
 
-def of_values(values: tuple[Any, ...], like: torch.Tensor, sizes: object) -> Signature:
-    """Of any options, from their types alone. A tensor of rank 2 may have to match the batch's `sizes`."""
-    kinds = tuple(map(type, values))
-    compound = _compound(kinds)
-    if not compound:
-        return kinds, values
+def of_values(
+    values: tuple[Any, ...], types: Types, like: torch.Tensor, counts: Callable[[int], int] | None = None
+) -> Sequence[object]:
+    """Of any options. They are the first of the arguments whose `types` these are.
+
+    `counts(index)` is what the first axis of a tensor may have to match. If it does, its size is left out.
+    """
+    if types.compound[0] >= len(values):
+        return values
     parts = list(values)
-    for index in compound:
+    for index in types.compound:
+        if index >= len(values):
+            break
         value = values[index]
-        if isinstance(value, torch.Tensor):
-            number = value.item() if value.is_cpu and not like.is_cpu else None  # it will be read as a number
-            gradient, shape = value.requires_grad and torch.is_grad_enabled(), value.shape
-            described = shape, value.stride(), value.dtype, value.device, value.layout, gradient, number
-            parts[index] = described, sizes if len(shape) == 2 else None
-        else:
+        if not isinstance(value, torch.Tensor):
             parts[index] = (*value, *map(type, value))
-    return kinds, *parts
-
-
-@functools.lru_cache(maxsize=1024)
-def _compound(kinds: tuple[type, ...]) -> list[int]:
-    return [index for index, kind in enumerate(kinds) if issubclass(kind, (torch.Tensor, tuple, list))]
+            continue
+        shape: tuple[object, ...] = value.shape
+        if counts and len(shape) > 1:
+            shape = (True, *shape[1:]) if shape[0] == (count := counts(index)) > 1 else (shape, count)
+        parts[index] = (
+            shape, value.stride(), value.dtype, value.device, value.layout, value.data_ptr() & 15,
+            value.requires_grad and torch.is_grad_enabled(),
+            value.item() if value.is_cpu and not like.is_cpu else None,  # it will be read as a number
+        )  # fmt: skip
+    return tuple(parts)

@@ -91,7 +91,7 @@ def attention(
 ) -> None:
     table = _on(q.device, table)
     problem = _problem(q, k_cache, v_cache, table, options, output.dtype)
-    facts = (table.max_kv_tokens, options.backend, options.path, problem, q.shape[0])
+    facts = (table.max_kv_tokens, table.share_prefixes, options.backend, options.path, problem, q.shape[0])
     plans = once_a_trace(
         _tensors(table), facts, lambda: plan(q, k_cache, v_cache, table, options, output.dtype)
     )

@@ -1,6 +1,5 @@
 """Checks and runs a `write_kv` call. Its checks are remembered as `attention`'s are."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,18 +13,20 @@ from pagefill.runtime.batch_state import refuse_capture, upload
 from pagefill.runtime.gather_indices import kernels_for
 from pagefill.spec import limits, memory
 from pagefill.spec.cache import Cache
-from pagefill.spec.scales import Scale, Written, spread
+from pagefill.spec.memory import Types
+from pagefill.spec.scales import Scale
 from pagefill.spec.table import as_integers
 from pagefill.spec.write import describe_write
 
 Tensor = torch.Tensor
+_GIVEN: Any = object()
 
 
 class _Write(NamedTuple):
     cache: Cache
-    run: Callable[[Written, Written | None, Tensor], None]
-    scales: list[Callable[[Any], Scale | None]]
-    """For K and V: from the scale as it was given to the scale as kernels take it."""
+    run: Callable[..., None]
+    scales: list[Scale | None]
+    """K's and V's, checked; `_GIVEN` for a tensor."""
     extents: tuple[int, ...]
     """In bytes: from token to token of k or v, one token of either, and where each cache starts and stops."""
 
@@ -42,23 +43,29 @@ def store(
     k_scale: Scale | None,
     v_scale: Scale | None,
     compute: bool,
+    types: Types | None = None,
 ) -> None:
-    """`write_kv` on real tensors. This runs for every layer, and is written for speed."""
+    """`write_kv` on real tensors. This runs for every layer, and is written for speed.
+
+    `types` are those of `k_scale, v_scale, compute, k, v, k_cache, v_cache, slots`.
+    """
     if not isinstance(slots, Tensor):
         slots = as_integers("slots", slots, ["tokens"])
     call = k, v, k_cache, v_cache, slots, k_scale, v_scale, compute
-    cache, run, (k_form, v_form), extents = signature.recall(_writes, _signature, _check, *call)
+    types = types or memory.eager_types(k_scale, v_scale, compute, *call[:5])
+    cache, run, (k_number, v_number), extents = signature.recall(_writes, _signature, _check, (*call, types))
     stream = stream_of(k.get_device())
     if stream is None:
         with made_current(k.device):
             return store(*call)
 
     step, token, k_start, k_stop, v_start, v_stop = extents
+    reach = step * slots.shape[0] + token
     near = False
-    for source in (k, v, k_scale, v_scale):
-        if isinstance(source, Tensor):
-            start = source.data_ptr()
-            stop = start + step * (source.shape[0] if source is k or source is v else 0) + token
+    for source in (k, v, k_number is _GIVEN and k_scale, v_number is _GIVEN and v_scale):
+        if source is not None and source is not False:
+            start = source.data_ptr()  # type: ignore[union-attr]
+            stop = start + reach
             near = near or (start < k_stop and k_start < stop) or (start < v_stop and v_start < stop)
     if near or compute:
         _require_own_memory(*call)
@@ -69,28 +76,30 @@ def store(
     if slots.is_cpu and not k.is_cpu:
         refuse_capture("slots", stream)
         slots = upload(slots, k.device)
-    v_side = None if v is None or v_cache is None else Written(v, v_cache, v_form(v_scale))
-    return run(Written(k, k_cache, k_form(k_scale)), v_side, slots)
+    v_side = None if v is None else (v, v_cache, _in_fp32(v_scale) if v_number is _GIVEN else v_number)
+    return run((k, k_cache, _in_fp32(k_scale) if k_number is _GIVEN else k_number), v_side, slots)
+
+
+def _in_fp32(scale: Any) -> Any:
+    return scale.float() if isinstance(scale, Tensor) and scale.dtype is not torch.float32 else scale
 
 
 def _check(k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, *rest: Any) -> _Write:
-    cache, k_side, v_side = describe_write(k, v, k_cache, v_cache, *rest)
+    rest = rest[:-1]
+    cache, *given = describe_write(k, v, k_cache, v_cache, *rest)
     _require_own_memory(k, v, k_cache, v_cache, *rest)
+    k_side, v_side = (side and side._replace(scale=_in_fp32(side.scale)) for side in given)
+    assert k_side is not None
     sides = [k_side, v_side or k_side]
     step, token = map(max, zip(*(memory.token_extents(side.new) for side in sides), strict=True))
     bounds = [side.cache.data_ptr() + at for side in sides for at in (0, memory.extent(side.cache))]
     run = kernels_for(k.device).writer(cache, k_side, v_side, rest[-1])
-    return _Write(cache, run, [_form(side.scale, cache) for side in sides], (step, token, *bounds))
-
-
-def _form(checked: Scale | None, cache: Cache) -> Callable[[Any], Scale | None]:
-    if isinstance(checked, Tensor):
-        return functools.partial(spread, shape=(cache.pages, cache.page_size, cache.heads))
-    return lambda _: checked
+    scales = [_GIVEN if isinstance(side.scale, Tensor) else side.scale for side in sides]
+    return _Write(cache, run, scales, (step, token, *bounds))
 
 
 def _signature(
-    k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, *scales: Any
+    k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, *rest: Any
 ) -> signature.Signature:
     """It holds the caches' addresses, which a layer keeps, and so vouches that they do not overlap."""
     (tokens,) = slots.shape
@@ -98,7 +107,7 @@ def _signature(
         _of_side(k, k_cache, tokens),
         None if v is None and v_cache is None else _of_side(v, v_cache, tokens),
         slots.dtype, slots.device, slots.layout, tokens * k.shape[1] <= limits.MAX_TOKENS or (tokens,),
-        signature.of_values(scales, k, None),
+        rest[3], signature.of_values(rest[:3], rest[3], k),
     )  # fmt: skip
 
 

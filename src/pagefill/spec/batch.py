@@ -6,7 +6,7 @@ from typing import Self, TypedDict, Unpack
 
 import torch
 
-from pagefill.errors import PagefillError, refusal, require_integer
+from pagefill.errors import PagefillError, refusal, require_flag, require_integer
 from pagefill.spec.batch_state import BatchState, Stream
 from pagefill.spec.memory import needs_operators
 from pagefill.spec.table import Integers, Table, as_flags, as_integers
@@ -14,6 +14,7 @@ from pagefill.spec.table import Integers, Table, as_flags, as_integers
 
 class _Keywords(TypedDict, total=False):
     max_kv_tokens: int | None
+    share_prefixes: bool
     mask: torch.Tensor | Sequence[bool] | None
     tree_mask: torch.Tensor | Sequence[bool] | None
     key_ranges: Integers | None
@@ -29,6 +30,7 @@ class Batch:
     Every constructor takes these keywords, and at most one of the last three, which takes `causal`'s place:
 
     - `max_kv_tokens`: an upper bound on the sum of the lengths. The gather path needs one on a GPU.
+    - `share_prefixes`: whether pages that several requests begin with may be read once for them all.
     - `mask`: flat bool, a row-major `[q_len, kv_len]` block a request; True is visible.
     - `tree_mask`: the same with `[q_len, q_len]` blocks over the new tokens; the prefix is visible.
     - `key_ranges`: int `[T, 2]`; each query sees keys `start <= j < stop` of its request.
@@ -152,6 +154,7 @@ def _with_keywords(
     table: Table,
     *,
     max_kv_tokens: int | None = None,
+    share_prefixes: bool = True,
     mask: torch.Tensor | Sequence[bool] | None = None,
     tree_mask: torch.Tensor | Sequence[bool] | None = None,
     key_ranges: Integers | None = None,
@@ -160,6 +163,8 @@ def _with_keywords(
         raise PagefillError("More than one of mask, tree_mask and key_ranges was given; expected at most one")
     if max_kv_tokens is not None:
         table = table._replace(max_kv_tokens=require_integer("max_kv_tokens", max_kv_tokens, 0))
+    if share_prefixes is not True:
+        table = table._replace(share_prefixes=require_flag("share_prefixes", share_prefixes))
     if mask is not None:
         return table._replace(rule="mask", rule_data=as_flags("mask", mask))
     if tree_mask is not None:

@@ -14,14 +14,28 @@ def _is_wrapper(kind: type) -> bool:
     return issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+class Types:
+    """What follows from the types of a call's arguments. Equal types give one object, quick to hash."""
+
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        self.has_wrapper = any(map(_is_wrapper, kinds))
+        self.compound = [n for n, kind in enumerate(kinds) if issubclass(kind, (torch.Tensor, tuple, list))]
+        """The places of the tensors and sequences."""
+
+
+_types = functools.lru_cache(maxsize=1024)(Types)
+
+
+def eager_types(*values: object) -> Types | None:
+    """None if a call on `values` must go through PyTorch's dispatcher, which traces or unwraps them."""
+    if torch.compiler.is_compiling():
+        return None
+    types = _types(tuple(map(type, values)))
+    return None if types.has_wrapper else types
+
+
 def needs_operators(*values: object) -> bool:
-    """Whether a call on `values` must go through PyTorch's dispatcher, which traces or unwraps them."""
-    return torch.compiler.is_compiling() or _has_wrapper(tuple(map(type, values)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_wrapper(kinds: tuple[type, ...]) -> bool:
-    return any(map(_is_wrapper, kinds))
+    return eager_types(*values) is None
 
 
 def alignment(*tensors: torch.Tensor) -> int:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -36,7 +36,9 @@ class Kind:
     is_on: Callable[[Any], bool] | None = None
     """Given all the checked options. By default the switch is on if this one is not None, 0 or False."""
     shape: Callable[[Sizes], tuple[int, ...]] = lambda sizes: ()
-    """Of a tensor's view."""
+    """That a tensor broadcasts to."""
+    leading: Literal["tokens", "requests", None] = None
+    """What the first axis of that counts, if it changes from batch to batch."""
 
     operator_types: ClassVar[tuple[Any, ...]]
     """Of the operators' arguments that carry it."""
@@ -100,7 +102,7 @@ class Plain(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class Tensor(Kind):
-    """None, or floats `[Hq]` or of the whole `shape`. Kernels get `a.options.<name>`, a view of that."""
+    """None, or floats `[Hq]` or of the whole `shape`. Kernels get it as `a.options.<name>`."""
 
     switch: str
     operator_types: ClassVar[tuple[Any, ...]] = (torch.Tensor | None,)
@@ -115,6 +117,9 @@ class Tensor(Kind):
             accepted = " or ".join(str(list(shape)) for shape in shapes)
             raise refusal(name, shown(value), f"a float tensor of shape {accepted}")
         return value
+
+    def for_kernels(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype is torch.float32 else tensor.float()
 
     def example_for(self, feature: Any, sizes: Sizes) -> Any:
         shape = self.shape(sizes)

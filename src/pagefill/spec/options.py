@@ -87,12 +87,20 @@ class Options(NamedTuple):
     ]
     alibi_slopes: Annotated[
         torch.Tensor | None,
-        Tensor(shape=lambda sizes: (sizes.requests, sizes.q_heads), switch="alibi", help="ALiBi slopes"),
+        Tensor(
+            shape=lambda sizes: (sizes.requests, sizes.q_heads),
+            leading="requests",
+            switch="alibi",
+            help="ALiBi slopes",
+        ),
     ]
     q_scale: Annotated[
         Scale | None,
         Scaling(
-            shape=lambda sizes: (sizes.tokens, sizes.q_heads), switch="q_scale", help="what it varies by"
+            shape=lambda sizes: (sizes.tokens, sizes.q_heads),
+            leading="tokens",
+            switch="q_scale",
+            help="what it varies by",
         ),
     ]
     k_scale: Annotated[Scale | None, Scaling(shape=_pool_shape, switch="k_scale", help="what it varies by")]

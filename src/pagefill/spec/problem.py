@@ -1,6 +1,7 @@
 """A checked `attention` call, as backends receive it: what layers have in common, and what each brings."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +62,9 @@ class Operands(NamedTuple):
     options: Options
     """Checked, and with None in place of each tensor."""
     tensors: dict[str, torch.Tensor]
-    """The options that are tensors, each as an fp32 view of its whole shape."""
+    """The options that are tensors, in the dtypes that kernels read. Each broadcasts to its kind's shape."""
+    like: Hashable
+    """Equal for operands that differ only in their addresses and their count of tokens."""
 
 
 class Packing(NamedTuple):

@@ -22,11 +22,11 @@ class Written(NamedTuple):
     new: torch.Tensor
     cache: torch.Tensor
     scale: Scale | None
-    """A number, or an fp32 view `[P, S, H]`."""
+    """A number, or an fp32 tensor that broadcasts to `[P, S, H]`."""
 
 
 def check_scale(name: str, value: object, shape: Sequence[int], device: torch.device) -> Scale:
-    """A number, or a tensor for `spread`. `shape` is `[P, S, H]`, or `[T, Hq]` for q."""
+    """A number, or a tensor that `spread` takes. `shape` is `[P, S, H]`, or `[T, Hq]` for q."""
     if not isinstance(value, torch.Tensor):
         return 1.0 if value is None else require_number(name, value)
     if value.numel() == 1 and value.is_floating_point() and value.device.type == "cpu" != device.type:
@@ -52,9 +52,7 @@ def scale_kind(scale: Scale, rank: int) -> ScaleKind:
 
 
 def spread(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A checked tensor as kernels take it: fp32 of `shape`, with stride 0 where shared."""
-    if tensor.dtype is not torch.float32:
-        tensor = tensor.float()
+    """A checked tensor as a view of the whole `shape`, with stride 0 where shared."""
     return (tensor if tensor.dim() <= len(shape) else tensor.reshape(1)).expand(*shape)
 
 

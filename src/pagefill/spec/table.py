@@ -39,6 +39,7 @@ class Table(NamedTuple):
     max_kv_tokens: int | None = None
     rule: Rule = "none"
     rule_data: torch.Tensor | None = None
+    share_prefixes: bool = True
 
     @property
     def requests(self) -> int:

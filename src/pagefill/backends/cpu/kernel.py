@@ -13,8 +13,10 @@ from pagefill.planner.host import CpuPlanner, read_plan
 from pagefill.planner.row_mask import RowMask, indices, pieces
 from pagefill.planner.validation import Request
 from pagefill.spec.cache import dtype_name
-from pagefill.spec.options import Options, score_factor, switches_on
+from pagefill.spec.option_kinds import Sizes
+from pagefill.spec.options import KINDS, Options, score_factor, switches_on
 from pagefill.spec.problem import Operands, Problem
+from pagefill.spec.scales import spread
 from pagefill.spec.table import Table
 
 Method = Literal["fused", "explicit", "invariant"]
@@ -74,10 +76,13 @@ class _Layer:
         self._kernel, self._operands, self._table = kernel, operands, table
         cache = self._cache = kernel.problem.cache
         self._heads = (cache.heads, kernel.problem.group)
-        options: Options = operands.options._replace(**operands.tensors)  # type: ignore[arg-type]
+        problem = kernel.problem
+        sizes = Sizes(problem.device, len(operands.q), problem.q_heads, table.requests, cache)
+        tensors = {name: spread(x, KINDS[name].shape(sizes)) for name, x in operands.tensors.items()}
+        options: Options = operands.options._replace(**tensors)  # type: ignore[arg-type]
         # Scales that are numbers are multiplied first, since q times one alone may overflow.
         self._options = options._replace(scale=score_factor(options))
-        self._k = Pool(operands.k, operands.tensors.get("k_scale", 1.0), cache, values=False)
+        self._k = Pool(operands.k, tensors.get("k_scale", 1.0), cache, values=False)
         self._v = Pool(operands.v, 1.0 if options.v_scale is None else options.v_scale, cache, values=True)
 
         # The fused kernel rounds its result to its inputs' dtype, so it gets 16 bits only if that is final.

@@ -13,7 +13,7 @@ from pagefill.backends.hopper.tiling import Tiling, choose_tiling
 from pagefill.backends.hopper.tma import TmaLoads, choose_tma_loads
 from pagefill.jit.nvrtc import Program
 from pagefill.jit.structs import U32, Struct, cuda_source, fields, make_struct
-from pagefill.planner.plan_format import Header, Merge, Record, RowMask
+from pagefill.planner.plan_format import Header, Listed, Merge, Record, RowMask
 from pagefill.spec.cache import VECTOR_BYTES, dtype_name
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Form, Rule
@@ -133,5 +133,5 @@ def _literal(value: object) -> str:
 def _sources() -> dict[str, str]:
     files = (resources.files(__package__) / "csrc").iterdir()
     sources = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
-    structs = cuda_source(Header, Record, Merge, RowMask, alignment=16), cuda_source(Arguments)
+    structs = cuda_source(Header, Record, Merge, Listed, RowMask, alignment=16), cuda_source(Arguments)
     return sources | {"structs.cuh": "\n".join(["#pragma once", '#include "ptx.cuh"', *structs])}

@@ -7,10 +7,10 @@ from pagefill.backends.gpu import GpuKernel, Units
 from pagefill.backends.hopper.build import Arguments, Build, choose_build
 from pagefill.backends.hopper.tiling import SHARED_BYTES
 from pagefill.jit import driver, recording, store
-from pagefill.spec.options import Options
-from pagefill.spec.problem import Problem
+from pagefill.planner.layout import Layout
+from pagefill.spec.problem import Operands, Problem
 
-PREFETCHED_TILES = 2
+PREFETCHED_TILES = 1
 
 
 class HopperKernel(GpuKernel):
@@ -27,25 +27,25 @@ class HopperKernel(GpuKernel):
     def build(self) -> str:
         return self._build.key
 
-    def describe_layer(self, k_at: int, v_at: int, options: Options) -> Any:
-        a, tma = super().describe_layer(k_at, v_at, options), self._tma
+    def describe_layer(self, operands: Operands) -> Any:
+        a, tma = super().describe_layer(operands), self._tma
         if tma and self.problem.device.type != "meta":
             a.k_map[:], a.v_map[:] = (
-                driver.tensor_map(k_at, tma.k.shape),
-                driver.tensor_map(v_at, tma.v.shape),
+                driver.tensor_map(a.k.data, tma.k.shape),
+                driver.tensor_map(a.v.data, tma.v.shape),
             )
             a.k_steps, a.v_steps = tma.k.steps, tma.v.steps
         a.prefetched_tiles = PREFETCHED_TILES
         return a
 
-    def launch(self, device: int, a: Any) -> None:
+    def launch(self, device: int, a: Any, layout: Layout, plan_is_ready: bool) -> None:
         if device < 0:
             make = functools.partial(store.build, self._build.program())
             recording.required().jobs[self._build] = recording.Job(self.build, make, is_attention=True)
             return
         if self._function is None:
             self._function = _load(self._build, device)
-        self._function(self.planner.workers, a)
+        self._function(self.planner.workers, a, plan_is_ready)  # it reads the plan before it waits
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from pagefill.errors import PagefillError
 from pagefill.jit.streams import stream_of
 from pagefill.runtime import dispatch, signature
 from pagefill.runtime.append import Append
-from pagefill.spec.memory import needs_operators
+from pagefill.spec.memory import eager_types
 from pagefill.spec.options import DEFAULTS, Options
 from pagefill.spec.table import Table
 
@@ -65,10 +65,11 @@ def run_step(
         elif not _is_off(name, value):
             return None
     call = q, k_cache, v_cache, k, v, lens, table, rows, cu_q
-    if needs_operators(*call, *tensors.values()) or not isinstance(q, Tensor) or is_checked(q):
+    types = eager_types(*numbers, *tensors.values(), *call)
+    if types is None or not isinstance(q, Tensor) or is_checked(q):
         return None
     stream = stream_of(q.get_device())
-    step = stream and signature.recall(_steps, _signature, _prepare, *call, numbers, tensors, stream)
+    step = stream and signature.recall(_steps, _signature, _prepare, (*call, numbers, tensors, types, stream))
     if not isinstance(step, _Step):
         return None
 
@@ -96,7 +97,7 @@ def _is_off(name: str, value: Any) -> bool:
 
 
 def _signature(*call: Any) -> Any:
-    q, k_cache, v_cache, k, v, lens, table, rows, cu_q, numbers, tensors, stream = call
+    q, k_cache, v_cache, k, v, lens, table, rows, cu_q, numbers, tensors, types, stream = call
     if stream[2] is not None:  # a graph must hold the tables that `_prepare` makes
         return None
     if table is None or k is not None:
@@ -107,7 +108,7 @@ def _signature(*call: Any) -> Any:
     return (
         _of(q), _of(k_cache), _of(v_cache), k if k is None else _of(k), v if v is None else _of(v), _of(lens),
         of_table, rows if rows is None else _of(rows), cu_q if cu_q is None else _of(cu_q), stream,
-        torch.is_grad_enabled(), *tensors, signature.of_values(values, q, None),
+        torch.is_grad_enabled(), *tensors, types, signature.of_values(values, types, q),
     )  # fmt: skip
 
 
@@ -117,7 +118,7 @@ def _of(x: Tensor) -> signature.Signature:
 
 def _prepare(*call: Any) -> _Step | bool:
     """False for a call that is left to `attend`."""
-    q, k_cache, v_cache, k, v, lens, table, rows, cu_q, numbers, tensors, _ = call
+    q, k_cache, v_cache, k, v, lens, table, rows, cu_q, numbers, tensors, *_ = call
     num_splits, scale, causal, window_size, softcap, return_lse = numbers
     tables = [lens, *(x for x in (table, rows, cu_q) if x is not None)]
     if not (

@@ -15,11 +15,16 @@ HEADER = word_offsets(plan_format.Header)
 RECORD = word_offsets(plan_format.Record)
 MERGE = word_offsets(plan_format.Merge)
 ROW_MASK = word_offsets(plan_format.RowMask)
+LISTED = word_offsets(plan_format.Listed)
+MEMBER = word_offsets(plan_format.Member)
 REQUEST = word_offsets(plan_format.Request)
 EXTENT = word_offsets(plan_format.Extent)
+WHOLE = tl.constexpr(plan_format.WHOLE)
 RULE = numbered(get_args(table.Rule))
 
-Layout: Any = make_struct("Layout", dict.fromkeys(layout.Layout._fields[:-1], I32))
+Layout: Any = make_struct(
+    "Layout", {name: I64 if name.endswith("_at") else I32 for name in layout.Layout._fields[:-1]}
+)
 Masking: Any = make_struct("Masking", dict.fromkeys(masking.Masking._fields, I32))
 
 
@@ -58,6 +63,9 @@ class Args(Struct):
     tile_keys: I32
     workers: I32
     has_decode_queue: I32
+    keys_per_entry: I32
+    key_indices: I32
+    """-1 for none."""
     masking: Masking
     """Under a rule it hides nothing, since a window then lies about positions that only row masks know."""
     stages: I32

@@ -20,9 +20,9 @@ SHARE = constants(
 
 
 @jit
-def steps_and_kind(a: Args, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def steps_and_kind(a: Args, tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each tile's steps, whether it is a decode, and whether it is one of the rest."""
-    steps = tl.load(words_at(a, a.layout.ranking_at) + tile, tile < a.layout.tiles, other=0)
+    steps = tl.load(words_at(a, a.layout.ranking_at) + tile, tile < tiles, other=0)
     q_len = tl.load(words_at(a, a.layout.drafts_at) + tile * RECORD.WORDS + RECORD.Q_LEN, steps > 0)
     return (
         steps,
@@ -32,12 +32,12 @@ def steps_and_kind(a: Args, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.t
 
 
 @jit
-def demote_decodes(a: Args, B: tl.constexpr) -> None:
+def demote_decodes(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
     """If a decode queue pays, rank its records FAR lower."""
     decode_work, rest_work = tl.zeros([B.block], tl.int64), tl.zeros([B.block], tl.int64)
     rest_tiles = tl.zeros([B.block], tl.int32)
-    for first in range(0, a.layout.tiles, B.block):
-        steps, is_decode, is_rest = steps_and_kind(a, first + tl.arange(0, B.block))
+    for first in range(0, tiles, B.block):
+        steps, is_decode, is_rest = steps_and_kind(a, tiles, first + tl.arange(0, B.block))
         decode_work += tl.where(is_decode, steps + COST.ITEM, 0)
         rest_work += tl.where(is_rest, steps + COST.ITEM, 0)
         rest_tiles += is_rest.to(tl.int32)
@@ -46,22 +46,23 @@ def demote_decodes(a: Args, B: tl.constexpr) -> None:
         total = decodes + rest
         if (decodes * SHARE.DECODES >= total) & (rest * SHARE.REST >= total):
             limit = total * a.heads // (a.workers * SHARE.LONGEST)
-            for first in range(0, a.layout.tiles, B.block):
+            for first in range(0, tiles, B.block):
                 tile = first + tl.arange(0, B.block)
-                steps, is_decode, _ = steps_and_kind(a, tile)
+                steps, is_decode, _ = steps_and_kind(a, tiles, tile)
                 tl.debug_barrier()
                 tl.store(words_at(a, a.layout.ranking_at) + tile, steps - FAR, is_decode & (steps <= limit))
 
 
 @jit
 def survey_decodes(
-    a: Args, ranking: tl.tensor, main: tl.tensor, main_load: tl.tensor
+    a: Args, ranking: tl.tensor, tiles: tl.tensor, main: tl.tensor, main_load: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """How many records follow the `main` ones in `ranking`, their load, and the workers that start there."""
     records, load, workers = main * 0, main_load * 0, main * 0
-    if tl.load(ranking + main, main < a.layout.tiles, other=-FAR) > -FAR:
-        records, total = tally(ranking + main, a.layout.tiles - main, 1 - FAR)
+    if tl.load(ranking + main, main < tiles, other=-FAR) > -FAR:
+        records, total = tally(ranking + main, tiles - main, 1 - FAR)
         load = total + records.to(tl.int64) * (FAR + COST.ITEM)
         # An eighth under their share, so that the shortest are left over to fill the main queue's gaps.
         workers = clip((load * a.workers * 7 // (8 * (load + main_load)) + 1).to(tl.int32), 0, a.workers - 1)
+        workers = tl.minimum(workers, records * a.heads)  # so that each has a first item
     return records, load, workers

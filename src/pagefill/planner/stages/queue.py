@@ -2,24 +2,26 @@
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import jit, pointer
+from pagefill.jit.triton_language import clip, jit, pointer
 from pagefill.planner import plan_format
-from pagefill.planner.stages.args import HEADER, MERGE, RECORD, Args, last_at_most, words_at
+from pagefill.planner.stages.args import HEADER, MERGE, RECORD, WHOLE, Args, last_at_most, words_at
 from pagefill.planner.stages.balance import COST, mean_load, tally
 from pagefill.planner.stages.decode_queue import survey_decodes
+from pagefill.planner.stages.groups import Groups
 from pagefill.planner.stages.head_order import count_by_head
+from pagefill.planner.stages.row_merges import write_row_merges
 from pagefill.planner.stages.splits import Splits, choose_splits
 
-WHOLE = tl.constexpr(plan_format.WHOLE)
 MAX_CHECKERS = tl.constexpr(plan_format.MAX_CHECKERS)
 
 
 @jit
-def write_queue(a: Args, B: tl.constexpr) -> None:
+def write_queue(a: Args, groups: Groups, B: tl.constexpr) -> None:
     plan, steps = pointer(a.plan, tl.int32, 16), pointer(a.sorted, tl.int32, 4)
-    main, main_steps = tally(steps, a.layout.tiles, 1)
+    tiles = a.layout.tiles + groups.tiles
+    main, main_steps = tally(steps, tiles, 1)
     main_load = main_steps + main.to(tl.int64) * COST.ITEM
-    decodes, decode_load, decode_workers = survey_decodes(a, steps, main, main_load)
+    decodes, decode_load, decode_workers = survey_decodes(a, steps, tiles, main, main_load)
     workers = a.workers - decode_workers
     mean = mean_load(main_load, a.heads, workers)
     if decodes > 0:
@@ -35,10 +37,21 @@ def write_queue(a: Args, B: tl.constexpr) -> None:
         wanted = place < main + decodes
         draft = draft_of(a, tile_at(a, place, wanted))
         place += tl.where(place < splits.long, 0, added)
-        write_record(a, place, draft, 0, tl.load(draft + RECORD.STEPS, wanted), WHOLE, 0, wanted)
+        write_record(
+            a,
+            place,
+            draft,
+            0,
+            tl.load(draft + RECORD.STEPS, wanted),
+            tl.load(draft + RECORD.PARTIAL, wanted),
+            wanted,
+        )
     if merges > 0:
         tl.debug_barrier()
         write_parts(a, merges, merges + added, splits.long, B)
+    row_merges, partial_rows = (groups.partials - groups.listed) * a.group, (merges + added) * merge_rows
+    if row_merges > 0:
+        partial_rows += write_row_merges(a, row_merges, merges, B)
 
     longest = draft_of(a, tile_at(a, 0, main > 0))
     request_tiles = tl.load(longest + RECORD.Q_LEN, main > 0, other=0) * a.group // a.tile_rows
@@ -46,10 +59,14 @@ def write_queue(a: Args, B: tl.constexpr) -> None:
     tl.store(plan + HEADER.RECORDS, main + decodes + added)
     tl.store(plan + HEADER.MERGES, merges)
     tl.store(plan + HEADER.MERGE_ROWS, merge_rows)
+    tl.store(plan + HEADER.ROW_MERGES, row_merges)
+    tl.store(plan + HEADER.PARTIAL_ROWS, partial_rows)
     tl.store(plan + HEADER.DECODE_RECORDS, decodes)
     tl.store(plan + HEADER.DECODE_WORKERS, decode_workers)
     tl.store(plan + HEADER.MERGES_AT, a.layout.merges_at)
     tl.store(plan + HEADER.FAULTS_AT, a.layout.faults_at)
+    tl.store(plan + HEADER.LISTED_AT, a.layout.listed_at)
+    tl.store(plan + HEADER.SOURCES_AT, a.layout.sources_at)
     tl.store(plan + HEADER.ROW_MASKS_AT, a.layout.row_masks_at)
     tl.store(plan + HEADER.BITS_AT, a.layout.bits_at)
     tl.store(plan + HEADER.SHARES, a.checks.shares)
@@ -75,19 +92,18 @@ def write_record(
     a: Args,
     place: tl.tensor,
     draft: tl.tensor,
-    first_step: tl.tensor,
+    skipped: tl.tensor,
     steps: tl.tensor,
-    part: tl.tensor,
-    merge: tl.tensor,
+    partial: tl.tensor,
     wanted: tl.tensor,
 ) -> None:
     record = pointer(a.plan, tl.int32, 16) + HEADER.WORDS + place * RECORD.WORDS
     word = RECORD.Q_START + tl.arange(0, RECORD.WORDS - RECORD.Q_START)[None, :]
     tl.store(record[:, None] + word, tl.load(draft[:, None] + word, wanted[:, None]), wanted[:, None])
-    tl.store(record + RECORD.FIRST_STEP, first_step, wanted)
+    tl.store(record + RECORD.FIRST_STEP, tl.load(draft + RECORD.FIRST_STEP, wanted) + skipped, wanted)
     tl.store(record + RECORD.STEPS, steps, wanted)
-    tl.store(record + RECORD.PART, part, wanted)
-    tl.store(record + RECORD.MERGE, merge, wanted)
+    tl.store(record + RECORD.PARTIAL, partial, wanted)
+    tl.store(record + RECORD.IS_GROUP, tl.load(draft + RECORD.IS_GROUP, wanted), wanted)
 
 
 @jit
@@ -97,6 +113,7 @@ def write_merges(a: Args, splits: Splits) -> tuple[tl.tensor, tl.tensor, tl.tens
     tile = tile_at(a, splits.place, split)
     draft = draft_of(a, tile)
     q_len, first_row = tl.load(draft + RECORD.Q_LEN, split, 0), tl.load(draft + RECORD.FIRST_ROW, split, 0)
+    q_len = tl.where(tl.load(draft + RECORD.PARTIAL, split, 0) == WHOLE, q_len, 0)
     both = tl.where(split, 1 << 16 | splits.pieces + 1, 0)  # merges and parts, counted at once
     before, total = tl.cumsum(both, 0) - both, tl.sum(both, 0)
     merge = words_at(a, a.layout.merges_at) + (before >> 16) * MERGE.WORDS
@@ -105,10 +122,11 @@ def write_merges(a: Args, splits: Splits) -> tuple[tl.tensor, tl.tensor, tl.tens
     tl.store(merge + MERGE.FIRST_ROW, first_row, split)
     tl.store(merge + MERGE.FIRST_PART, before & 0xFFFF, split)
     tl.store(merge + MERGE.PARTS, splits.pieces + 1, split)
+    tl.store(draft + RECORD.MERGE, before >> 16, split)
     tl.store(merge + MERGE.TILE, tile, split)
     tl.store(merge + MERGE.PLACE, splits.place, split)
     tl.store(merge + MERGE.TAIL, splits.tail, split)
-    rows = tl.minimum(tl.max(q_len * a.group - first_row, 0), a.tile_rows)
+    rows = clip(tl.max(q_len * a.group - first_row, 0), 0, a.tile_rows)
     return total >> 16, (total & 0xFFFF) - (total >> 16), rows
 
 
@@ -125,7 +143,7 @@ def write_parts(a: Args, merges: tl.tensor, parts: tl.tensor, long: tl.tensor, B
 
         # Piece -1 is the head. The first `spare` pieces take a step more than the others.
         piece, size, spare = part - tl.load(merge + MERGE.FIRST_PART) - 1, tail // pieces, tail % pieces
-        first_step = tl.where(piece < 0, 0, head + piece * size + tl.minimum(piece, spare))
+        skipped = tl.where(piece < 0, 0, head + piece * size + tl.minimum(piece, spare))
         steps = tl.where(piece < 0, head, size + (piece < spare).to(tl.int32))
         place = tl.where(piece < 0, tl.load(merge + MERGE.PLACE), long + part - number - 1)
-        write_record(a, place, draft, first_step, steps, part, number, part < parts)
+        write_record(a, place, draft, skipped, steps, part * a.tile_rows, part < parts)

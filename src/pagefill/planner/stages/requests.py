@@ -4,7 +4,7 @@ import triton.language as tl
 
 from pagefill.jit.triton_language import anywhere, jit, read
 from pagefill.kv.spans import key_span
-from pagefill.planner.stages.args import REQUEST, RULE, Args, wide, words_at
+from pagefill.planner.stages.args import REQUEST, RULE, WHOLE, Args, wide, words_at
 
 
 @jit
@@ -36,20 +36,53 @@ def describe_requests(a: Args, B: tl.constexpr) -> None:
             base, stop = read(a.packed, b, gathered), read(a.packed, b + 1, gathered)
             sound &= ~gathered | (base >= 0) & (base <= stop) & (stop <= a.capacity) & (kv_len <= stop - base)
 
-        tl.store(request + REQUEST.Q_START, q_start, kept)
-        tl.store(request + REQUEST.Q_LEN, q_len, kept)
-        tl.store(request + REQUEST.KV_LEN, tl.where(real & sound, kv_len, 0), kept)
-        tl.store(request + REQUEST.FLAGGED, (real & ~sound).to(tl.int32), kept)
-        tl.store(request + REQUEST.FIRST_TILE, q_start.to(tl.int32) * a.group // a.tile_rows + b, kept)
-        tl.store(wide(request + REQUEST.BASE), base, kept)
+        write_request(a, b, q_start, q_len, tl.where(real & sound, kv_len, 0), real & ~sound, base)
 
-    if anywhere(disordered):  # then all tokens are padding, and flagged
+    if anywhere(disordered):
         tl.debug_barrier()
-        for first in range(0, count + 1, B.block):
-            b = first + tl.arange(0, B.block)
-            request, kept = requests + b * REQUEST.WORDS, b <= count
-            tl.store(request + REQUEST.Q_START, 0, kept)
-            tl.store(request + REQUEST.Q_LEN, tl.where(b == count, a.tokens, 0), kept)
-            tl.store(request + REQUEST.KV_LEN, 0, kept)
-            tl.store(request + REQUEST.FLAGGED, 1, kept)
-            tl.store(request + REQUEST.FIRST_TILE, b, kept)
+        describe_tokens(a, a.tokens * 0, a.tokens >= 0, B)
+
+
+@jit
+def describe_indexed_tokens(a: Args, B: tl.constexpr) -> None:
+    """With `key_indices`, the table only says how many tokens are real."""
+    count, bounds = a.table.requests, a.table.cu_seqlens_q
+    disordered = tl.zeros([B.block], tl.int1)
+    for first in range(0, count + 1, B.block):
+        b = first + tl.arange(0, B.block)
+        q_start = read(bounds, b, b <= count)
+        q_stop = tl.where(b < count, read(bounds, b + 1, b < count), a.tokens)
+        disordered |= (q_start > q_stop) | ((b == 0) & (q_start != 0))
+    flagged = anywhere(disordered)
+    describe_tokens(a, read(bounds, count, ~flagged).to(tl.int32), flagged, B)
+
+
+@jit
+def describe_tokens(a: Args, real: tl.tensor, flagged: tl.tensor, B: tl.constexpr) -> None:
+    """Each of the first `real` tokens is a request, and the rest are padding."""
+    for first in range(0, a.layout.requests + 1, B.block):
+        b = first + tl.arange(0, B.block)
+        q_len = tl.where(b == a.layout.requests, a.tokens - real, (b < real).to(tl.int32))
+        kv_len = tl.where(b < real, a.key_indices, 0)
+        write_request(a, b, tl.minimum(b, real), q_len, kv_len, flagged & (q_len > 0), b)
+
+
+@jit
+def write_request(
+    a: Args,
+    b: tl.tensor,
+    q_start: tl.tensor,
+    q_len: tl.tensor,
+    kv_len: tl.tensor,
+    flagged: tl.tensor,
+    base: tl.tensor,
+) -> None:
+    request, kept = words_at(a, a.layout.requests_at) + b * REQUEST.WORDS, b <= a.layout.requests
+    tl.store(request + REQUEST.Q_START, q_start, kept)
+    tl.store(request + REQUEST.Q_LEN, q_len, kept)
+    tl.store(request + REQUEST.KV_LEN, kv_len, kept)
+    tl.store(request + REQUEST.FLAGGED, flagged.to(tl.int32), kept)
+    tl.store(request + REQUEST.FIRST_TILE, q_start.to(tl.int32) * a.group // a.tile_rows + b, kept)
+    tl.store(request + REQUEST.FIRST_STEP, 0, kept)
+    tl.store(request + REQUEST.PARTIAL, WHOLE, kept)
+    tl.store(wide(request + REQUEST.BASE), base, kept)

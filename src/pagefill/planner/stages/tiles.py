@@ -7,25 +7,42 @@ import triton.language as tl
 
 from pagefill.jit.triton_language import jit, pointer
 from pagefill.kv.spans import FAR
-from pagefill.planner.stages.args import EXTENT, RECORD, REQUEST, ROW_MASK, Args, last_at_most, wide, words_at
+from pagefill.planner.stages.args import (
+    EXTENT,
+    RECORD,
+    REQUEST,
+    ROW_MASK,
+    WHOLE,
+    Args,
+    last_at_most,
+    wide,
+    words_at,
+)
 from pagefill.planner.stages.decode_queue import demote_decodes
+from pagefill.planner.stages.groups import Groups
 from pagefill.planner.stages.ranges import join_sinks, seen_by_any, tidy, walk
 
 
 @jit
-def draft_tiles(a: Args, B: tl.constexpr) -> None:
-    count, requests = a.table.requests, words_at(a, a.layout.requests_at)
+def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
+    count, requests = a.layout.requests, words_at(a, a.layout.requests_at)
+    tiles = a.layout.tiles + groups.tiles
     extra = a.layout.tiles - count - 1  # a request's tiles are numbered from its own number to this many more
-    for first_tile in range(0, a.layout.tiles, B.block):
+    for first_tile in range(0, tiles, B.block):
         tile = first_tile + tl.arange(0, B.block)
-        lowest, candidates = tl.minimum(tl.maximum(tile - extra, 0), count), tl.minimum(extra, count) + 1
-        b = last_at_most(requests + REQUEST.FIRST_TILE, REQUEST.WORDS, tile, lowest, candidates, count)
+        lowest = tl.minimum(tl.maximum(tile - extra, 0), count)
+        candidates = tl.maximum(tl.minimum(extra, count), groups.count) + 1
+        b = last_at_most(
+            requests + REQUEST.FIRST_TILE, REQUEST.WORDS, tile, lowest, candidates, count + groups.count
+        )
+        is_group = b > count
         request = requests + b * REQUEST.WORDS
         q_start, q_len = tl.load(request + REQUEST.Q_START), tl.load(request + REQUEST.Q_LEN)
         kv_len, base = tl.load(request + REQUEST.KV_LEN), tl.load(wide(request + REQUEST.BASE))
-        flagged = tl.load(request + REQUEST.FLAGGED)
+        flagged, first_step = tl.load(request + REQUEST.FLAGGED), tl.load(request + REQUEST.FIRST_STEP)
+        partial = tl.load(request + REQUEST.PARTIAL)
         first_row = (tile - tl.load(request + REQUEST.FIRST_TILE)) * a.tile_rows
-        used = (tile < a.layout.tiles) & (first_row < q_len * a.group)
+        used = (tile < tiles) & (first_row < q_len * a.group)
         first = first_row // a.group
         tokens = tl.where(used, tl.minimum(tl.cdiv(first_row + a.tile_rows, a.group), q_len) - first, 0)
 
@@ -36,11 +53,12 @@ def draft_tiles(a: Args, B: tl.constexpr) -> None:
                 )
             kv_len = tl.where(flagged == 0, kv_len, 0)
             erase_row_masks(a, q_start + first, tl.where(flagged == 0, 0, tokens))
-            extent = joint_extents(a, q_start + first, tl.where(kv_len > 0, tokens, 0), B)
+            extent = joint_extents(a, q_start + first, tl.where((kv_len > 0) & ~is_group, tokens, 0), B)
             sink_stop, start, stop, unmasked_start, unmasked_stop = extent
+            start, stop = tl.where(is_group, 0, start), tl.where(is_group, kv_len, stop)
             unmasked_stop = tl.minimum(unmasked_stop, kv_len)
         else:
-            low = kv_len - q_len + first
+            low = tl.where(is_group, kv_len, kv_len - q_len + first)
             high = low + tokens - 1
             sink_stop, start, stop = seen_by_any(low, high, kv_len, a.masking)
             # With the two ends swapped, this is what they all see.
@@ -48,23 +66,25 @@ def draft_tiles(a: Args, B: tl.constexpr) -> None:
             unmasked_start, unmasked_stop = join_sinks(0, shared, unmasked_start, unmasked_stop)
         start, stop = tidy(start, stop)
         steps, sink_steps, gap = walk(sink_stop, start, stop, a.tile_keys)
-        steps = tl.maximum(steps, 1)
+        steps = tl.maximum(steps - first_step, 1)
         unmasked_start, unmasked_stop = tidy(
             tl.cdiv(unmasked_start, a.tile_keys), unmasked_stop // a.tile_keys
         )
 
         sound = (b < count) & (flagged == 0)
-        tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), tile < a.layout.tiles)
+        tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), tile < tiles)
         draft = words_at(a, a.layout.drafts_at) + tile * RECORD.WORDS
-        tl.store(draft + RECORD.STEPS, steps, used)
+        partial = tl.where(partial == WHOLE, WHOLE, partial + first_row)
+        store_four(draft + RECORD.FIRST_STEP, first_step, steps, partial, is_group.to(tl.int32), used)
         store_four(draft + RECORD.Q_START, q_start, q_len, first_row, flagged, used)
         store_four(draft + RECORD.KV_LEN, kv_len, tl.where(sound, b, 0), sink_steps, gap, used)
         store_four(draft + RECORD.UNMASKED_START, unmasked_start, unmasked_stop, start, stop, used)
         tl.store(draft + RECORD.SINK_STOP, sink_stop, used)
-        tl.store(wide(draft + RECORD.BASE), tl.where(sound, base, 0), used)
+        tl.store(draft + RECORD.MERGE, -1, used)
+        tl.store(wide(draft + RECORD.BASE), tl.where(sound | is_group, base, 0), used)
     if a.has_decode_queue:
         tl.debug_barrier()
-        demote_decodes(a, B)
+        demote_decodes(a, tiles, B)
 
 
 @jit
@@ -106,9 +126,9 @@ def erase_row_masks(a: Args, first: tl.tensor, count: tl.tensor) -> None:
 
 
 @jit
-def sort_tiles(a: Args, B: tl.constexpr) -> None:
+def sort_tiles(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
     """Each counts those that go before it. Equal ones keep their order, since neighbours share keys in L2."""
-    ranking, tiles = words_at(a, a.layout.ranking_at), a.layout.tiles
+    ranking = words_at(a, a.layout.ranking_at)
     for first in range(0, tiles, B.block):
         tile = first + tl.arange(0, B.block)
         mine, place = tl.load(ranking + tile, tile < tiles), tl.zeros([B.block], tl.int32)

@@ -1,12 +1,18 @@
 // The kernel's one argument. backends/gpu.py declares its fields and fills them. Strides are in bytes.
 #pragma once
 #include "plan.cuh"
+#include "ptx.cuh"
 
 struct Args : Arguments {
   DEVICE const Plan& plan() const { return *reinterpret_cast<const Plan*>(Arguments::plan); }
   DEVICE Counters& counters() const { return reinterpret_cast<Plan*>(Arguments::plan)->counters; }
   DEVICE int items() const { return __ldg(&plan().records) * kv_heads; }
-  DEVICE i64 partial_row(int part, int head, int row) const { return i64(part * kv_heads + head) * TILE_ROWS + row; }
+  DEVICE int busy_blocks() const { return min(items(), int(gridDim.x)); }  // the others have no item
+  DEVICE u32 partial_index(u32 partial_row, u32 head) const { return partial_row * kv_heads + head; }
+  DEVICE Row with_token(Row row, const Item& item) const {
+    row.token = load_if(item.is_group, reinterpret_cast<const u32*>(&plan().listed(row.token).token), u32(row.token));
+    return row;
+  }
   DEVICE float* lse_of(const Row& row) const { return lse + i64(row.token) * kv_heads * GROUP + row.q_head; }
 };
 

@@ -10,8 +10,7 @@
 
 using Mainloop = Choose<FP8_LOOP, MainloopFp8, Choose<WIDE_LOOP, MainloopWide, Mainloop16Bit>>;
 
-// Returns the number of items that the block has done.
-DEVICE int consume(const Args& a, ConsumerId id) {
+DEVICE void consume(const Args& a, ConsumerId id) {
   Mainloop mainloop(a, id);
   TileIterator iter = mainloop.next_item();
   while (!iter.done()) {
@@ -22,7 +21,6 @@ DEVICE int consume(const Args& a, ConsumerId id) {
       iter = mainloop.next_item();
     }
   }
-  return mainloop.item_index;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Args a) {
@@ -30,24 +28,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     prefetch_tensor_map(a.k_map);
     prefetch_tensor_map(a.v_map);
   }
-  init_shared();
-  if (const int ahead = uniform(threadIdx.x / 32) - 4; BOX && 0 <= ahead && ahead < a.prefetched_tiles) prefetch_tile(a, ahead);
-  __syncwarp();
-  wait_for_previous_kernel();
+  // The kernel before may still be running. The plan and the table are older than it, and can be read already.
   allow_next_kernel();
+  if (uniform(threadIdx.x / 32) == 0) load_item(a, 0, first_item(a));
+  init_shared();
+  if (uniform(item_slot(0).steps) == 0) return;
 
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
     produce(a);
     const bool counts = threadIdx.x == 0 && !has_merges(a);
-    reset_if_last(counts, a, count_block(counts, a));
+    reset_if_last(counts, a, count_block(counts, a), a.busy_blocks());
   } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
     shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
     widen_tiles();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    const int items = consume(a, ConsumerId{warpgroup - 1});
-    if (has_merges(a)) merge_splits(a, items);
+    prefetch(a, item_slot(0), ConsumerId{warpgroup - 1});
+    wait_for_previous_kernel();
+    if (has_merges(a)) note_start(a);
+    consume(a, ConsumerId{warpgroup - 1});
+    if (has_merges(a)) merge_parts(a);
   }
 }

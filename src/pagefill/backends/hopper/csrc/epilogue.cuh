@@ -1,4 +1,4 @@
-// Ends an item: normalises O and stores it, in `out` or as the partial result of a split.
+// Ends an item: normalises O and stores it, in `out` or as a partial result.
 #pragma once
 #include "args.cuh"
 #include "softmax.cuh"
@@ -26,7 +26,7 @@ DEVICE void store_row(bool wanted, char* to, const OutputFragment& o, int r, flo
 
 // out = O / row_sum, and lse = row_max + log(row_sum). Leaves O zero, for the next item.
 DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragment& o, const Softmax& softmax) {
-  const int split = uniform(item.part);
+  const int partial = uniform(item.partial);
   const bool keeps_lse = lane() % 4 == 0 && id.first_column() == 0;
   UNROLL for (int r = 0; r < 2; r++) {
     const Row row(item, item.head, id.row(r));
@@ -34,7 +34,7 @@ DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragm
     float row_sum = quad_sum(softmax.row_sum[r]);
     float norm = a.value_factor;
     if constexpr (V_SCALE == HEAD) norm = __ldg(number_at(a.options.v_scale, 0, 0, item.head));
-    if constexpr (SINK_LOGITS) {  // a key with no value, which only the first split has
+    if constexpr (SINK_LOGITS) {  // a key with no value, which only the first part has
       const float sink = LOG2E * load_if(item.first_step == 0, number_at(a.options.sink_logits, 0, 0, row.q_head), minus_infinity());
       const float new_max = fmaxf(row_max, sink);
       const float correction = exp2_fast(row_max - new_max);
@@ -46,8 +46,8 @@ DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragm
     norm = row_sum == 0 ? 0 : norm * reciprocal(row_sum);
     const u32 lse = __float_as_uint((row_max + log2_fast(row_sum)) * LN2);
 
-    if (!INVARIANT && split >= 0) {
-      const i64 index = a.partial_row(split, item.head, id.row(r));
+    if (!INVARIANT && partial >= 0) {
+      const i64 index = a.partial_index(partial + id.row(r), item.head);
       store_row<FLOAT32>(row.real, reinterpret_cast<char*>(a.partial_out + index * VALUE_SIZE), o, r, norm, id);
       store_if(row.real && keeps_lse, a.partial_lse + index, lse);
     } else {

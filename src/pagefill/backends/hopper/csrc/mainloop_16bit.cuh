@@ -132,7 +132,7 @@ struct Mainloop16Bit : Consumer {
   DEVICE bool sees_only_half(const TileIterator& iter) const {
     if constexpr (RULE != NONE) return false;
     const RowMask last = row_mask_of(a, item(), Row(item(), 0, id.first_row() + 63));
-    return uniform(max(last.stop, last.sink_stop)) <= iter.first_key() + TILE_KEYS / 2;
+    return !iter.unmasked() && uniform(max(last.stop, last.sink_stop)) <= iter.first_key() + TILE_KEYS / 2;
   }
 
   // Attends to this item, and on through those after it that have rows here. Leaves `iter` at the first that has none.

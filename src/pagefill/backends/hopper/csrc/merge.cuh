@@ -1,16 +1,75 @@
-// The reduction of split-KV, once every item is done. All blocks share the work, and splits are added in key order,
-// so a run repeats bit for bit.
+// Merges partial results, of split-KV and of shared prefixes, once every item is done. The blocks that finish last
+// share the work, and the others make way for the next kernel. Parts are added in a fixed order, so a run repeats bit
+// for bit.
 #pragma once
 #include "args.cuh"
+#include "smem.cuh"
 #include "softmax.cuh"
 
-// Every block calls this once it has no more use for the counters. The last makes them ready for the next launch.
+// Called by each of `blocks` once it has no more use for the counters. The last readies them for the next launch.
 DEVICE int count_block(bool wanted, const Args& a) { return atomic_increment_if(wanted, &a.counters().blocks_done); }
-DEVICE void reset_if_last(bool wanted, const Args& a, int blocks_before) {
-  if (wanted && blocks_before == gridDim.x - 1) a.counters() = {};
+DEVICE void reset_if_last(bool wanted, const Args& a, int blocks_before, int blocks) {
+  if (wanted && blocks_before == blocks - 1) a.counters() = {};
 }
 
-// A task is CHUNKS chunks of four columns of one row. The loads of BATCH splits are in flight together.
+// Three counts of busy blocks in one word. A block may wait for the others only once all have started, since one that
+// has not may need its SM. Those that finish before then are `early`.
+struct Arrivals {
+  static constexpr int STARTED = 1, FINISHED = 1 << 10, EARLY = 1 << 20;
+  int word;
+
+  DEVICE int started() const { return word & FINISHED - 1; }
+  DEVICE int finished() const { return word / FINISHED & FINISHED - 1; }
+  DEVICE int early() const { return word / EARLY; }
+};
+
+DEVICE bool is_first_consumer_thread() { return threadIdx.x == 128; }
+DEVICE bool has_merges(const Args& a) { return !INVARIANT && __ldg(&a.plan().partial_rows) > 0; }
+
+DEVICE void note_start(const Args& a) {
+  const Arrivals before{atomic_increment_if(is_first_consumer_thread(), &a.counters().arrivals)};
+  if (before.started() == a.busy_blocks() - 1 && before.finished() > 0)
+    atomicAdd(&a.counters().arrivals, before.finished() * Arrivals::EARLY);
+  __syncwarp();
+}
+
+// Which of the blocks that merge this one is. There are none if it is not one.
+struct MergeShare {
+  int index, blocks;
+};
+
+DEVICE MergeShare note_finish(const Args& a) {
+  constexpr int ROWS_PER_BLOCK = ceil_div(16384, 4 * VALUE_SIZE);  // which it reads in about the time of a latency
+  const int busy = a.busy_blocks(), wanted = (__ldg(&a.plan().partial_rows) * a.kv_heads - 1) / ROWS_PER_BLOCK + 1;
+  Arrivals arrivals{add_acquire_release(&a.counters().arrivals, Arrivals::FINISHED)};
+  const int index = busy - 1 - arrivals.finished();
+  if (arrivals.started() < busy || index >= wanted) return {};
+  while (index > 0 && arrivals.finished() < busy) arrivals.word = load_acquire(&a.counters().arrivals);
+  return {index, min(wanted, busy - arrivals.early())};
+}
+
+// The rows that are merged: those of the split tiles, row by row, and then those that have a merge of their own.
+struct MergedRow {
+  Merge merge;
+  u32 row_in_tile;
+  bool of_tile;
+
+  static DEVICE u32 of_tiles(const Plan& plan) { return __ldg(&plan.merges) * __ldg(&plan.merge_rows); }
+  static DEVICE u32 count(const Plan& plan) { return of_tiles(plan) + __ldg(&plan.row_merges); }
+
+  DEVICE MergedRow(const Plan& plan, u32 index) {
+    const u32 tiles = __ldg(&plan.merges);
+    of_tile = index < of_tiles(plan);
+    row_in_tile = of_tile ? index / tiles : 0;
+    merge = plan.merge(of_tile ? index - row_in_tile * tiles : index - of_tiles(plan) + tiles);
+  }
+  DEVICE u32 partial_row(const Plan& plan, int part) const {
+    const u32 number = merge.first_part + part;
+    return load_if(!of_tile && part < merge.parts, plan.sources() + number, number * TILE_ROWS + row_in_tile);
+  }
+};
+
+// A task is CHUNKS chunks of four columns of one row. The loads of BATCH parts are in flight together.
 template <int CHUNKS, int BATCH>
 struct Merger {
   static constexpr u32 TASKS_PER_ROW = ceil_div(VALUE_SIZE, 4 * CHUNKS);
@@ -19,16 +78,19 @@ struct Merger {
     return VALUE_SIZE % (4 * CHUNKS) == 0 || column(task, chunk) < VALUE_SIZE;
   }
 
-  // O = sum(exp(lse_i) O_i) / sum(exp(lse_i)) over the splits i, as an online softmax.
-  static DEVICE void run_task(const Args& a, const Merge& merge, int head, int row_in_tile, u32 task) {
-    const Row row(merge, head, row_in_tile);
+  // O = sum(exp(lse_i) O_i) / sum(exp(lse_i)) over the parts i, as an online softmax.
+  static DEVICE void run_task(const Args& a, u32 task) {
+    const u32 head = task / TASKS_PER_ROW % a.kv_heads;
+    const MergedRow merged(a.plan(), task / TASKS_PER_ROW / a.kv_heads);
+    const Merge& merge = merged.merge;
+    const Row row(merge, head, merged.row_in_tile);
     if (!row.real) return;
     float row_max = NO_MAX, row_sum = 0, o[CHUNKS][4] = {};
     ROLLED for (int first = 0; first < merge.parts; first += BATCH) {
       float lse[BATCH], new_max = row_max;
       float4 partial[BATCH][CHUNKS] = {};
       UNROLL for (int i = 0; i < BATCH; i++) {
-        const i64 index = a.partial_row(merge.first_part + first + i, head, row_in_tile);
+        const i64 index = a.partial_index(merged.partial_row(a.plan(), first + i), head);
         const bool exists = first + i < merge.parts;
         lse[i] = exists ? __ldcg(a.partial_lse + index) : minus_infinity();
         UNROLL for (int c = 0; c < CHUNKS; c++)
@@ -64,36 +126,25 @@ struct Merger {
     }
   }
 
-  // Warps are dealt across blocks, so that few rows still spread wide. A thread finds its first task before it waits.
-  static DEVICE void run(const Args& a, u32 tiles, u32 rows, int items) {
-    const u32 rank = threadIdx.x - 128;
-    const auto merge_of = [&](u32 task) { return a.plan().merge(task / TASKS_PER_ROW % tiles / a.kv_heads); };
-    u32 task = (rank / 32 * gridDim.x + blockIdx.x) * 32 + lane();
-    Merge merge = merge_of(task);
-    const int all_items = a.items();
-
-    barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
-    if (rank == 0) {
-      add_release(&a.counters().items_done, items);
-      while (load_acquire(&a.counters().items_done) < all_items) {}
-    }
-    barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
-    const int blocks_before = count_block(rank == 0, a);
-
-    ROLLED while (task < rows * tiles * TASKS_PER_ROW) {
-      run_task(a, merge, task / TASKS_PER_ROW % tiles % a.kv_heads, task / TASKS_PER_ROW / tiles, task);
-      task += gridDim.x * 128 * CONSUMERS;
-      merge = merge_of(task);
-    }
-    reset_if_last(rank == 0, a, blocks_before);
+  // Warps are dealt across blocks, so that few rows still spread wide.
+  static DEVICE void run(const Args& a, u32 rows, MergeShare share) {
+    u32 task = ((threadIdx.x - 128) / 32 * share.blocks + share.index) * 32 + lane();
+    ROLLED for (; task < rows * TASKS_PER_ROW; task += share.blocks * 128 * CONSUMERS) run_task(a, task);
   }
 };
 
-DEVICE bool has_merges(const Args& a) { return !INVARIANT && __ldg(&a.plan().merges) > 0; }
+// Run by a block's consumers after its last item. Few rows have many parts, and many rows few.
+DEVICE void merge_parts(const Args& a) {
+  const u32 rows = MergedRow::count(a.plan()) * a.kv_heads;
+  barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
+  if (is_first_consumer_thread()) in_shared<MergeShare>(shared_base() + MERGE_SHARE) = note_finish(a);
+  barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
+  const MergeShare share = in_shared<MergeShare>(shared_base() + MERGE_SHARE);
+  if (share.blocks == 0) return;
 
-// Run by a block's consumers after the last of its `items`. Few rows have many splits, and many rows few.
-DEVICE void merge_splits(const Args& a, int items) {
-  const u32 tiles = __ldg(&a.plan().merges) * a.kv_heads, rows = __ldg(&a.plan().merge_rows);
-  if (rows * tiles * (VALUE_SIZE / 4) <= gridDim.x * 128 * CONSUMERS) Merger<1, 16>::run(a, tiles, rows, items);
-  else Merger<4, 4>::run(a, tiles, rows, items);
+  const bool counts = threadIdx.x == 128 * CONSUMERS + 127;  // whose warp is the last to get a task
+  const int blocks_before = count_block(counts, a);
+  if (rows * (VALUE_SIZE / 4) <= share.blocks * 128 * CONSUMERS) Merger<1, 16>::run(a, rows, share);
+  else Merger<4, 4>::run(a, rows, share);
+  reset_if_last(counts, a, blocks_before, share.blocks);
 }

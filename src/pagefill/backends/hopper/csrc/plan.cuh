@@ -7,6 +7,8 @@ struct Plan : Header {
   template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
   DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }
   DEVICE const Merge& merge(int index) const { return at<Merge>(merges_at)[index]; }
+  DEVICE const Listed& listed(int place) const { return at<Listed>(listed_at)[place]; }
+  DEVICE const u32* sources() const { return at<u32>(sources_at); }
   DEVICE const RowMask& row_mask(int token) const { return at<RowMask>(row_masks_at)[token]; }
   DEVICE const u32* faults(int request) const { return at<u32>(faults_at) + request * shares; }
   DEVICE const u32* bits() const { return at<u32>(bits_at); }
@@ -23,7 +25,7 @@ struct Item : Record {
 // A packed row: the heads of a group, then the tokens. Rows past the request's end stand in for its last token.
 struct Row {
   bool real;
-  int index, token, q_head;  // `index` counts the request's tokens, `token` those of q
+  int index, token, q_head;  // `index` counts the request's tokens, `token` those of q, or a group's Listed ones
 
   template <class Tile>
   DEVICE Row(const Tile& tile, int kv_head, u32 row_in_tile) {

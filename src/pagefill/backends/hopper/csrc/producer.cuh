@@ -1,60 +1,14 @@
 // The producer warpgroup: takes items from the queue and loads what the consumers will need for them.
 #pragma once
 #include "kv_loader.cuh"
-
-// A dynamic scheduler: a ticket is the next value of a queue's atomic counter. Every item is drawn so, the first
-// too. So all work is held by blocks that are running, and a block can wait for the others' results even if the
-// whole grid is not resident.
-DEVICE int draw_ticket(const Args& a, bool decode_queue) {
-  return atomic_increment_if(threadIdx.x == 0, &a.counters().tickets[decode_queue]);
-}
-DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < __ldg(&a.plan().decode_workers); }
-DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes(a)); }
-
-// The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
-DEVICE int item_of_ticket(const Args& a, int ticket) {
-  const int decode_items = uniform(__ldg(&a.plan().decode_records)) * a.kv_heads;
-  const int main_items = uniform(a.items()) - decode_items;
-  bool decode_queue = uniform(starts_on_decodes(a));
-  ticket = uniform(ticket);
-  if (decode_items > 0 && ticket >= (decode_queue ? decode_items : main_items)) {
-    decode_queue = !decode_queue;
-    ticket = uniform(draw_ticket(a, decode_queue));
-  }
-  return ticket >= (decode_queue ? decode_items : main_items) ? -1 : decode_queue ? main_items + ticket : ticket;
-}
-
-// A lane's word of a record, as it would be had the planner known of a bad entry in the request's table.
-DEVICE u32 with_faults(const Args& a, u32 word) {
-  constexpr u32 FLAGGED = WORD_OF(Record, flagged), KV_LEN = WORD_OF(Record, kv_len);
-  const bool has_keys = __shfl_sync(ALL_LANES, word, KV_LEN) > 0;
-  const u32* faults = a.plan().faults(__shfl_sync(ALL_LANES, word, WORD_OF(Record, request)));
-  if (!__any_sync(ALL_LANES, load_if(has_keys && int(lane()) < a.plan().shares, faults + lane(), 0u))) return word;
-  return lane() == FLAGGED ? 1 : lane() >= KV_LEN ? 0 : word;
-}
-
-// Copies a ticket's record and KV head to shared memory, a word a lane, as the block's nth item.
-DEVICE const Item& load_item(const Args& a, u32 n, int ticket) {
-  Item& item = item_slot(n);
-  if (uniform(warp()) == 0) {
-    const int index = item_of_ticket(a, ticket);
-    const QueuePlace place(a, index, uniform(__ldg(&a.plan().by_head)));
-    constexpr u32 WORDS = sizeof(Record) / 4;
-    const u32* words = reinterpret_cast<const u32*>(&a.plan().record(place.record));
-    u32 word = load_if(lane() < WORDS && index >= 0, words + lane(), 0u);
-    if (__any_sync(ALL_LANES, __ldg(a.plan().checker_faults + lane()))) word = with_faults(a, word);
-    reinterpret_cast<u32*>(&item)[min(lane(), WORDS)] = lane() < WORDS ? word : place.head;  // it follows the record
-  }
-  barrier_sync(ALL_PRODUCERS, 128);
-  return item;
-}
+#include "queue.cuh"
 
 DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
   constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
   using Rows = WarpRows<ROWS, 8>;
   ring.wait_empty();
   ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
-    const Row row(item, item.head, first + Rows::mine());
+    const Row row = a.with_token(Row(item, item.head, first + Rows::mine()), item);
     const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
     copy_rows<QueryTile, Rows, HEAD_SIZE * Q_BYTES>(ring.tile() + QueryTile::at(first, 0), a.q.data, offset);
   }
@@ -104,15 +58,16 @@ DEVICE void produce(const Args& a) {
   MetadataRing metadata;
   KeyLocation previous;
   int tiles = 0;
-  int ticket = draw_ticket(a);
 
   for (u32 n = 0;; n++) {
-    const Item& item = load_item(a, n, ticket);
+    const Item& item = item_slot(n);
     TileIterator iter(item);
     if (iter.done()) break;
     const TableRow table(a, item);
     const u32 head = uniform(item.head);
     u32 entry = table.look_up(a, iter, 0);
+    int ticket;
+    wait_for_previous_kernel();
     if constexpr (Q_IN_REGISTERS) load_queries(a, item, queries);
     ROLLED for (; !iter.done(); iter.step++) {
       const KeyLocation location(a, item, iter, head, entry);
@@ -129,6 +84,8 @@ DEVICE void produce(const Args& a) {
       if (!Q_IN_REGISTERS && iter.at_first()) load_queries(a, item, queries);
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
+    if (uniform(warp()) == 0) load_item(a, n + 1, item_of_ticket(a, ticket));
+    barrier_sync(ALL_PRODUCERS, 128);
   }
   if (V_LAGS_K && tiles > 0) values.load(a, previous);
   if (TRANSPOSES && tiles > 0) converter.convert_next();

@@ -66,9 +66,9 @@ DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %
 template <int COUNT>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// ---- Programmatic dependent launch; see `Function.launch` ----
+// ---- Programmatic dependent launch; see jit/driver.py ----
 
-// Until this returns, the kernel before may be running, and global memory must be left alone.
+// Until this returns, the kernel before may be running, and whatever it reads or writes must be left alone.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
@@ -107,6 +107,7 @@ DEVICE void tma_load_bytes(u32 to, const char* from, int bytes, u32 barrier) {
 DEVICE void tma_prefetch(const TensorMap& map, int offset) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {0, 0, 0, 0, %1}];" ::"l"(&map), "r"(offset));
 }
+DEVICE void prefetch_line(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // ---- Shared memory and registers ----
@@ -161,14 +162,6 @@ DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
 DEVICE float load_if(bool wanted, const float* from, float otherwise) {
   return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
 }
-// From L2, and leaving nothing in L1 that could go stale.
-template <class T>
-DEVICE T load_uncached(const T* from) {
-  T value;
-  u32* words = reinterpret_cast<u32*>(&value);
-  UNROLL for (int i = 0; i < sizeof(T) / 4; i++) words[i] = __ldcg(reinterpret_cast<const u32*>(from) + i);
-  return value;
-}
 // Adds 1 atomically, and returns the count before.
 DEVICE int atomic_increment_if(bool wanted, int* counter) {
   int before = 0;
@@ -176,8 +169,10 @@ DEVICE int atomic_increment_if(bool wanted, int* counter) {
                : "+r"(before) : "r"(u32(wanted)), "l"(counter) : "memory");
   return before;
 }
-DEVICE void add_release(int* counter, int count) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+DEVICE int add_acquire_release(int* counter, int count) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count) : "memory");
+  return before;
 }
 DEVICE int load_acquire(const int* from) {
   int value;

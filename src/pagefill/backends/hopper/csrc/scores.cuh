@@ -27,7 +27,7 @@ struct Scores {
       const bool attends = item.kv_len > 0;  // padding rows have neither scales nor slopes
       if constexpr (ROW_FACTORS) {
         float factor = a.score_factor;
-        if constexpr (Q_SCALE != NUMBER) factor *= load_if(attends, number_at(a.options.q_scale, 0, row.token, row.q_head), 1.f);
+        if constexpr (Q_SCALE != NUMBER) factor *= load_if(attends, number_at(a.options.q_scale, 0, Q_SCALE == TOKEN ? a.with_token(row, item).token : 0, row.q_head), 1.f);
         if constexpr (K_SCALE == HEAD) factor *= load_if(attends, number_at(a.options.k_scale, 0, 0, item.head), 1.f);
         // A masked score times 0 would be NaN. This is as good as 0 for any other.
         factor = fabsf(factor) < 0x1p-100f ? 0x1p-100f : factor;

@@ -84,7 +84,8 @@ DEVICE Item& item_slot(u32 n) { return in_shared<Item>(shared_base() + ITEMS + n
 constexpr int TILES_LOADED = ITEMS + ITEM_SLOTS * sizeof(Item);
 DEVICE volatile int& tiles_loaded() { return in_shared<int>(shared_base() + TILES_LOADED); }
 
-constexpr int FACTORS = TILES_LOADED + 4, FACTORS_BYTES = CONSUMERS == 3 ? TILE_ROWS * 4 : 0;  // see scores.cuh
+constexpr int MERGE_SHARE = TILES_LOADED + 4;  // see merge.cuh
+constexpr int FACTORS = MERGE_SHARE + 8, FACTORS_BYTES = CONSUMERS == 3 ? TILE_ROWS * 4 : 0;  // see scores.cuh
 
 static_assert(FACTORS + FACTORS_BYTES <= MetadataRing::BARRIERS, "the tiles do not fit in shared memory");
 

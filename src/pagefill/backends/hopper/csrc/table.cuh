@@ -6,21 +6,6 @@
 
 constexpr int KEYS_PER_ENTRY = FORM == TOKEN_TABLE ? 1 : PAGE_SIZE;
 
-// The record and KV head of an item. The plan's first `by_head` records are taken head by head, and the others
-// record by record.
-struct QueuePlace {
-  u32 record, head;
-
-  DEVICE QueuePlace(const Args& a, u32 index, u32 by_head) {
-    const bool leads = index < by_head * a.kv_heads;
-    const u32 count = leads ? by_head : a.kv_heads;
-    const u32 outer = index / count;
-    const u32 inner = index - outer * count;
-    record = leads ? inner : outer;
-    head = leads ? outer : inner;
-  }
-};
-
 DEVICE u32 box_coordinate(const MapSteps& steps, u32 page, u32 row, u32 head) {
   return page * steps.page + row / (BOX ? BOX : 1) * steps.box + head * steps.head;
 }

@@ -12,8 +12,7 @@ from pagefill.backends.triton.device.rows import (
     PackedRows,
     key_field,
     load_item,
-    packed_rows,
-    partial_row,
+    rows_of_item,
     store_result,
 )
 from pagefill.backends.triton.device.scores import Queries, prepare_queries, score
@@ -30,20 +29,18 @@ def attend(a: Args, B: tl.constexpr) -> None:
         return
     record = plan + HEADER.WORDS + item_index // a.kv_heads * RECORD.WORDS
     item = load_item(plan, record, item_index % a.kv_heads)
-    row = tl.arange(0, B.tile_rows)
-    first_row = tl.load(record + RECORD.FIRST_ROW)
-    rows = packed_rows(first_row + row, item.q_start, item.q_len, item.head, B)
+    rows = rows_of_item(plan, item, B)
     column = tl.arange(0, B.value_width)
     if B.slices > 1:
         column += tl.program_id(0) % B.slices * B.value_width
 
-    split = tl.load(record + RECORD.PART)
+    partial = tl.load(record + RECORD.PARTIAL)
     state = main_loop(a, item, rows, column, B)
     out, lse = finalize_softmax(a, item, rows, state, B)
-    if B.features.invariant or split < 0:
+    if B.features.invariant or partial < 0:
         store_result(a, rows, column, out, lse, B)
     else:
-        index = partial_row(a, split, item.head, row, B)
+        index = (partial + tl.arange(0, B.tile_rows)) * a.kv_heads + item.head
         target = pointer(a.partial_out, tl.float32, 16) + index[:, None] * B.value_size + column[None, :]
         tl.store(target, out, rows.real[:, None] & (column < B.value_size)[None, :])
         tl.store(pointer(a.partial_lse, tl.float32, 16) + index, lse, rows.real)

@@ -7,7 +7,7 @@ import triton.language as tl
 from pagefill.backends.gpu import Args
 from pagefill.jit.triton_language import anywhere, jit, pointer, row_at
 from pagefill.kv.elements import widen
-from pagefill.planner.stages.args import HEADER, RECORD, wide
+from pagefill.planner.stages.args import HEADER, LISTED, RECORD, wide
 
 
 class Item(NamedTuple):
@@ -44,7 +44,8 @@ def load_item(plan: tl.tensor, record: tl.tensor, head: tl.tensor) -> Item:
     if anywhere(tl.load(plan + HEADER.CHECKER_FAULTS + lane) != 0):
         shares = tl.load(plan + HEADER.SHARES)
         faults = plan + tl.load(plan + HEADER.FAULTS_AT) + tl.load(record + RECORD.REQUEST) * shares
-        flagged |= anywhere(tl.load(faults + lane, (lane < shares) & (kv_len > 0), other=0))
+        applies = (kv_len > 0) & (tl.load(record + RECORD.IS_GROUP) == 0)
+        flagged |= anywhere(tl.load(faults + lane, (lane < shares) & applies, other=0))
     return Item(record, head, q_start, q_len, tl.where(flagged, 0, kv_len), base, flagged)
 
 
@@ -60,6 +61,15 @@ def packed_rows(
 ) -> PackedRows:
     index = tl.minimum(row // B.group, q_len - 1)
     return PackedRows(row // B.group < q_len, index, q_start + index, head * B.group + row % B.group)
+
+
+@jit
+def rows_of_item(plan: tl.tensor, item: Item, B: tl.constexpr) -> PackedRows:
+    row = tl.load(item.record + RECORD.FIRST_ROW) + tl.arange(0, B.tile_rows)
+    rows = packed_rows(row, item.q_start, item.q_len, item.head, B)
+    listed = plan + tl.load(plan + HEADER.LISTED_AT) + rows.token * LISTED.WORDS
+    token = tl.load(listed + LISTED.TOKEN, tl.load(item.record + RECORD.IS_GROUP) != 0, other=rows.token)
+    return PackedRows(rows.real, rows.index, token, rows.q_head)
 
 
 @jit
@@ -81,13 +91,6 @@ def load_queries(
     channel = FIRST + tl.arange(0, WIDTH)[None, :]
     source = row_at(a.q, rows.token, rows.q_head, B.q_type, B.alignment)[:, None] + channel
     return operand(tl.load(source, channel < B.head_size, other=0.0), B)
-
-
-@jit
-def partial_row(
-    a: Args, split: tl.tensor, head: tl.tensor, row_in_tile: tl.tensor, B: tl.constexpr
-) -> tl.tensor:
-    return (split * a.kv_heads + head) * B.tile_rows + row_in_tile
 
 
 @jit
