@@ -128,7 +128,9 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
 @jit
 def compare_entries(a: Args, B: tl.constexpr) -> None:
     """How far each request agrees with its leader. Kernels read only an entry's low word, so that counts."""
-    entries, ROWS, COLUMNS = a.table.entries, tl.constexpr(16), tl.constexpr(B.block // 2)
+    ROWS: tl.constexpr = 16
+    COLUMNS: tl.constexpr = B.block // 2
+    entries = a.table.entries
     for first in range(0, a.layout.requests, ROWS):
         b = tl.minimum(first + tl.arange(0, ROWS), a.layout.requests - 1)
         leader = tl.load(member_at(a, b) + MEMBER.LEADER)
