@@ -28,6 +28,11 @@ def jit(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
+def jit_apart(function: Callable[..., Any]) -> Any:
+    """For a large function of scalars. It is not inlined, which halves the time of the planner's build."""
+    return triton.jit(function, noinline=True)
+
+
 def constants(**values: int) -> Any:
     """Named integers as one global that kernels may read."""
     group = tl.constexpr(dataclasses.make_dataclass("Constants", values, frozen=True)(**values))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import anywhere, clip, jit, pointer, read, read_at, within
+from pagefill.jit.triton_language import anywhere, clip, jit, jit_apart, pointer, read, read_at, within
 from pagefill.kv.spans import FAR, key_span
 from pagefill.planner.stages.args import EXTENT, HEADER, ROW_MASK, Args, words_at
 from pagefill.planner.stages.ranges import seen_by_any, walk
@@ -25,7 +25,7 @@ class Checked(NamedTuple):
     base: tl.tensor
 
 
-@jit
+@jit_apart
 def check_entries(a: Args, checker: tl.tensor, B: tl.constexpr) -> None:
     any_fault = checker * 0
     for task in range(checker, a.table.requests * a.checks.shares, a.checks.checkers):

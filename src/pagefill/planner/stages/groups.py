@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import anywhere, constants, jit, low_word
+from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word
 from pagefill.kv.spans import FAR
 from pagefill.planner.plan_format import MAX_DEPTH
 from pagefill.planner.stages.args import LISTED, MEMBER, REQUEST, Args, wide, words_at
@@ -43,7 +43,7 @@ class Mates(NamedTuple):
     tokens_before: tl.tensor
 
 
-@jit
+@jit_apart
 def find_groups(a: Args, B: tl.constexpr) -> Groups:
     depth = a.tokens * 0
     groups = Groups(depth, depth, depth, depth)

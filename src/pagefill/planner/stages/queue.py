@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import clip, jit, pointer
+from pagefill.jit.triton_language import clip, jit, jit_apart, pointer
 from pagefill.planner import plan_format
 from pagefill.planner.stages.args import HEADER, MERGE, RECORD, WHOLE, Args, last_at_most, words_at
 from pagefill.planner.stages.balance import COST, mean_load, tally
@@ -15,7 +15,7 @@ from pagefill.planner.stages.splits import Splits, choose_splits
 MAX_CHECKERS = tl.constexpr(plan_format.MAX_CHECKERS)
 
 
-@jit
+@jit_apart
 def write_queue(a: Args, groups: Groups, B: tl.constexpr) -> None:
     plan, steps = pointer(a.plan, tl.int32, 16), pointer(a.sorted, tl.int32, 4)
     tiles = a.layout.tiles + groups.tiles

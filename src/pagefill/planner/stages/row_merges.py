@@ -6,7 +6,7 @@ gets a Merge of its own, which lists its partial rows.
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import anywhere, jit
+from pagefill.jit.triton_language import anywhere, jit, jit_apart
 from pagefill.planner.stages.args import LISTED, MEMBER, MERGE, RECORD, REQUEST, Args, last_at_most, words_at
 from pagefill.planner.stages.groups import Groups, member_at, request_at
 
@@ -25,7 +25,7 @@ def place_members(a: Args, groups: Groups, B: tl.constexpr) -> None:
         rows_so_far += tl.sum(rows, 0)
 
 
-@jit
+@jit_apart
 def write_row_merges(a: Args, rows: tl.tensor, merges: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """After the split tiles' `merges`. Returns how many partial rows they list."""
     count, listed_so_far = a.layout.requests, rows * 0

@@ -5,7 +5,7 @@ Records of the decode queue rank FAR lower, and so do unused numbers, which have
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import jit, pointer
+from pagefill.jit.triton_language import jit, jit_apart, pointer
 from pagefill.kv.spans import FAR
 from pagefill.planner.stages.args import (
     EXTENT,
@@ -23,7 +23,7 @@ from pagefill.planner.stages.groups import Groups
 from pagefill.planner.stages.ranges import join_sinks, seen_by_any, tidy, walk
 
 
-@jit
+@jit_apart
 def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
     count, requests = a.layout.requests, words_at(a, a.layout.requests_at)
     tiles = a.layout.tiles + groups.tiles
