@@ -103,6 +103,16 @@ def test_a_request_without_room_stores_nothing(device, fault):
     assert torch.equal(r.k_cache, wanted)
 
 
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_an_unaligned_tensor_after_aligned_ones(device, name):
+    r = Ragged(device, EVEN)
+    given = appending(r)
+    fa2.flash_attn_with_kvcache(**given)
+    r.take_newest(r.new)
+    given[name] = torch.nn.functional.pad(given[name].flatten(), (1, 0))[1:].view_as(given[name])
+    r.check(fa2.flash_attn_with_kvcache(**given).flatten(0, 1), causal=True)
+
+
 def test_no_tensor_of_the_callers_is_kept(device):
     given = appending(Ragged(device, EVEN))
     fa2.flash_attn_with_kvcache(**given)
@@ -116,7 +126,7 @@ def test_the_append_kernel_builds(chip, monkeypatch):
     triton_support = pytest.importorskip("triton_support")
     monkeypatch.setattr(step, "is_checked", lambda _: False)
     monkeypatch.setattr(step, "_steps", {})
-    monkeypatch.setattr(step.dispatch, "attend", lambda q, *_: (q, None))
+    monkeypatch.setattr(step.dispatch, "attend", lambda q, *_, **__: (q, None))
     with triton_on_cpu(), triton_support.compiled(chip) as built:
         fa2.flash_attn_with_kvcache(**appending(Ragged("cpu", EVEN)))
     assert [kernel.name for kernel in built] == ["append_lines"]

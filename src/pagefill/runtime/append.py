@@ -10,7 +10,7 @@ from pagefill.spec.write import describe_write
 
 
 class Append:
-    """For later tensors with the shapes, strides, dtypes and alignments of these. It keeps none of them.
+    """For later tensors with the shapes, strides and dtypes of these. It keeps none of them.
 
     `k` and `v` hold the same number of tokens for each request. `cached` is a block table without them.
     """
@@ -21,7 +21,6 @@ class Append:
         memory.require_writable("k_cache", k_cache, {})
         memory.require_writable("v_cache", v_cache, {})
         self._launch = kernels_for(k.device).appender(cache, *sides, cached)
-        self._requests = cached.requests
         self._new_bytes = max(memory.extent(k), memory.extent(v))
         self._cache_bytes = max(memory.extent(k_cache), memory.extent(v_cache))
         self._good_gaps: set[int] = set()
@@ -29,13 +28,15 @@ class Append:
     def __call__(
         self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, cached: Tensor
     ) -> Tensor | None:
-        """The lengths with the new tokens; or None, with nothing written, if tensors may share memory."""
+        """The new lengths; or None, with nothing written, if tensors are unaligned or may share memory."""
         k_at, v_at, k_cache_at, v_cache_at = (
             k.data_ptr(),
             v.data_ptr(),
             k_cache.data_ptr(),
             v_cache.data_ptr(),
         )
+        if (k_at | v_at | k_cache_at | v_cache_at) & 15:
+            return None
         below, above, gap = -self._new_bytes, self._cache_bytes, v_cache_at - k_cache_at
         for distance in (k_at - k_cache_at, k_at - v_cache_at, v_at - k_cache_at, v_at - v_cache_at):
             if below < distance < above:
@@ -46,6 +47,6 @@ class Append:
             if memory.may_overlap(k_cache, v_cache):
                 return None
             self._good_gaps.add(gap)
-        lens = cached.new_empty(self._requests, dtype=torch.int32)
+        lens = torch.empty_like(cached, dtype=torch.int32)
         self._launch(k_at, v_at, k_cache_at, v_cache_at, table.data_ptr(), cached.data_ptr(), lens.data_ptr())
         return lens

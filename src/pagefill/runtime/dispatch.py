@@ -11,7 +11,7 @@ from pagefill.planner.validation import check_table
 from pagefill.runtime.batch_state import require_unchanged, state_of
 from pagefill.runtime.gather_indices import check_kept, kept_indices
 from pagefill.runtime.gather_path import Gatherer, gathered_table
-from pagefill.runtime.memo import checked, require_own_memory
+from pagefill.runtime.memo import Call, checked, require_own_memory
 from pagefill.runtime.path_choice import Choice, Setting, choose
 from pagefill.spec.batch import Batch
 from pagefill.spec.batch_state import BatchState, Indices, PlanKey
@@ -32,10 +32,14 @@ def attend(
     return_lse: bool,
     lse: torch.Tensor | None = None,
     types: Types | None = None,
+    call: Call | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`out`, and lse if it is wanted. This runs for every layer, and is written for speed."""
+    """`out`, and lse if it is wanted. This runs for every layer, and is written for speed.
+
+    A caller whose own memo settles what `checked` would give may pass that as `call`.
+    """
     table = batch._table
-    call = checked(q, k, v, table, given, out, types)
+    call = call or checked(q, k, v, table, given, out, types)
     stream = stream_of(q.get_device())
     if stream is None:
         with made_current(q.device):

@@ -36,14 +36,14 @@ class Batch:
     - `key_ranges`: int `[T, 2]`; each query sees keys `start <= j < stop` of its request.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, may_be_wrapped: bool = True) -> None:
         """Private: use one of the `from_` constructors."""
         if not isinstance(table, Table):
             raise PagefillError(
                 "Batch(...) takes no table: use Batch.from_block_table or another from_ method"
             )
         self._table = table
-        self._is_wrapped = needs_operators(*table)
+        self._is_wrapped = may_be_wrapped and needs_operators(*table)
         self._states: dict[Stream, BatchState] = {}
 
     @classmethod

@@ -16,7 +16,7 @@ from pagefill.compat._shared import is_invariant, window_of
 from pagefill.compat._tokens import is_checked
 from pagefill.errors import PagefillError
 from pagefill.jit.streams import stream_of
-from pagefill.runtime import dispatch, signature
+from pagefill.runtime import dispatch, memo, signature
 from pagefill.runtime.append import Append
 from pagefill.spec.memory import eager_types
 from pagefill.spec.options import DEFAULTS, Options
@@ -24,16 +24,17 @@ from pagefill.spec.table import Table
 
 Tensor = torch.Tensor
 _PASSED_ON = ("alibi_slopes", "sink_logits")
-_View = tuple[torch.Size, tuple[int, ...]]
+_View = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class _Step(NamedTuple):
     """It holds none of the caller's tensors."""
 
+    checked: memo.Call
     table: Table
     options: Options
     append: Append | None
-    q_shape: torch.Size
+    q_shape: tuple[int, ...]
     out_shape: tuple[int, ...]
     views: tuple[_View, _View] | None
     """Of a cache without a table, as slots."""
@@ -73,12 +74,12 @@ def run_step(
     if not isinstance(step, _Step):
         return None
 
-    like, options, append, q_shape, out_shape, views = step
+    checked, like, options, append, q_shape, out_shape, views = step
     if append is not None:
         pages: Any = table if views is None else (like.starts if rows is None else rows)
         if (lens := append(k, v, k_cache, v_cache, pages, lens)) is None:
             return None
-    bounds, queries = (like.cu_seqlens_q, q.view(q_shape)) if cu_q is None else (cu_q, q)
+    bounds, queries = (like.cu_seqlens_q, q.view(*q_shape)) if cu_q is None else (cu_q, q)
     if views is None:
         like = Table("block_table", bounds, table, None, lens)
     else:
@@ -86,8 +87,9 @@ def run_step(
         like = like._replace(cu_seqlens_q=bounds, starts=like.starts if rows is None else rows, kv_lens=lens)
     if tensors:
         options = options._replace(**tensors)
-    out, lse = dispatch.attend(queries, k_cache, v_cache, pagefill.Batch(like), options, None, numbers[-1])
-    return out.view(out_shape) if cu_q is None else out, None if lse is None else heads_first(lse, q)
+    batch = pagefill.Batch(like, False)
+    out, lse = dispatch.attend(queries, k_cache, v_cache, batch, options, None, numbers[-1], call=checked)
+    return out.view(*out_shape) if cu_q is None else out, None if lse is None else heads_first(lse, q)
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -97,23 +99,20 @@ def _is_off(name: str, value: Any) -> bool:
 
 
 def _signature(*call: Any) -> Any:
+    """It settles `attention`'s own signature too, which is then not worked out."""
     q, k_cache, v_cache, k, v, lens, table, rows, cu_q, numbers, tensors, types, stream = call
     if stream[2] is not None:  # a graph must hold the tables that `_prepare` makes
         return None
-    if table is None or k is not None:
-        of_table = table if table is None else _of(table)
-    else:  # only appending needs its width, which some engines change at every step
-        of_table = table.shape[:-1], table.dtype, table.device, table.layout
-    values = (*numbers, *tensors.values())
-    return (
-        _of(q), _of(k_cache), _of(v_cache), k if k is None else _of(k), v if v is None else _of(v), _of(lens),
-        of_table, rows if rows is None else _of(rows), cu_q if cu_q is None else _of(cu_q), stream,
-        torch.is_grad_enabled(), *tensors, types, signature.of_values(values, types, q),
-    )  # fmt: skip
-
-
-def _of(x: Tensor) -> signature.Signature:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
+    k_at, v_at, has_gradients = k_cache.data_ptr(), v_cache.data_ptr(), torch.is_grad_enabled()
+    parts = [stream, types, q.data_ptr() & 15, k_at & 15, v_at & 15, k_at == v_at, *tensors]
+    parts += signature.of_values((*numbers, *tensors.values()), types, q)
+    if k is None and table is not None:  # only appending needs its width, which some engines change each step
+        parts += table.shape[:-1], table.dtype, table.get_device(), table.layout
+        table = None
+    for x in (q, k_cache, v_cache, k, v, lens, table, rows, cu_q):
+        if x is not None:  # which are None is in `types`
+            parts += x.shape, x.stride(), x.dtype, x.get_device(), has_gradients and x.requires_grad
+    return tuple(parts)
 
 
 def _prepare(*call: Any) -> _Step | bool:
@@ -156,10 +155,12 @@ def _prepare(*call: Any) -> _Step | bool:
     if table is not None:
         like = like._replace(entries=None)
     elif like.form == "token_table":
-        views = (k_read.shape, k_read.stride()), (v_read.shape, v_read.stride())
+        views = (tuple(k_read.shape), k_read.stride()), (tuple(v_read.shape), v_read.stride())
         like = like._replace(starts=like.starts if rows is None else None)
     else:
         return False
     like = like._replace(cu_seqlens_q=queries.bounds if cu_q is None else None)  # type: ignore[arg-type]
     out_shape = (*q.shape[:-1], v_cache.shape[-1])
-    return _Step(like, DEFAULTS._replace(**given), append, queries.values.shape, out_shape, views)
+    options = DEFAULTS._replace(**given)
+    checked = memo.checked(queries.values, k_read, v_read, batch._table, options._replace(**tensors), None)
+    return _Step(checked, like, options, append, tuple(queries.values.shape), out_shape, views)
