@@ -235,6 +235,14 @@ def test_a_nan_query_harms_only_its_own_row(backend, name, row):
     assert_only_nan(call, backend, expected, (row, 1))
 
 
+@each("form", FORMS)
+def test_sharing_can_be_turned_off(backend, form):
+    """A GPU adds the shared keys in another order, which is how this sees that it shares at all."""
+    case = tree((1, 4096), count=32, **form)
+    on, off = (check(case.but(share_prefixes=share), backend, "direct")[1] for share in (True, False))
+    assert backend.name == "cpu" or not torch.equal(on, off)
+
+
 def test_runs_repeat_bit_for_bit(backend):
     call = build(NESTED, backend.device)
     first, batch = call.run(backend, "direct"), call.batch()

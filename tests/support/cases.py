@@ -54,6 +54,7 @@ class Case:
     unseen_entry: int = -1
     keeps_unseen_entries: bool = False  # whether `unseen_entry` stands only past a request's end
     shared: Sequence[Shared] = ()  # a shared key holds the data of the first request that has it
+    share_prefixes: bool = True
 
     rule: str | None = None  # "mask", "tree_mask" or "key_ranges"
     causal: bool = True
@@ -200,6 +201,7 @@ def build(case, device, data=None):
     table |= {case.rule: data.rule} if case.rule else {}
     table = {name: hold(tensor, case.holder, device) for name, tensor in table.items()}
     table["max_kv_tokens"] = sum(case.kv_lens) + case.spare_entries
+    table |= {} if case.share_prefixes else {"share_prefixes": False}
     table |= {"page_size": case.run} if case.form == "token_table" else {}
 
     places = torch.cat([torch.arange(0), *slots])

@@ -1,7 +1,6 @@
 """Seeded tensors for a setup, and the error of an output over them."""
 
 import functools
-import inspect
 import itertools
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -24,7 +23,6 @@ _SAMPLED_REQUESTS = 8
 _SAMPLED_ROWS = 48
 _FLUSHES = 3
 """A copy is read again only after traffic of about this many times the L2 cache's size."""
-_CAN_SHARE = "share_prefixes" in inspect.signature(pagefill.Batch.from_block_table).parameters
 _MAX_COPIES = 256
 _MAX_COPIED_BYTES = 2**33
 
@@ -132,7 +130,7 @@ class Inputs:
     def batch(self, share_prefixes: bool = True) -> pagefill.Batch:
         """A new batch, which has derived nothing yet."""
         cu_q, keywords = self.cu_seqlens_q, self._batch_keywords
-        if not share_prefixes and _CAN_SHARE and self.setup.table != "varlen":
+        if not share_prefixes and self.setup.table != "varlen":
             keywords = {**keywords, "share_prefixes": False}
         if self.setup.table == "block_table":
             return pagefill.Batch.from_block_table(cu_q, self.block_table, self.kv_lens, **keywords)
