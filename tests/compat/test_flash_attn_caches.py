@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import pagefill
 from compat_support import EVEN, FP8, HEADS, Q_HEADS, SIZE, Ragged, on_each_device
@@ -214,3 +215,9 @@ def test_qv_adds_its_product_with_the_values(device, one_buffer, monkeypatch):
     )
     torch.testing.assert_close(out.flatten(0, 1).double(), expected, rtol=2**-7, atol=2**-7)
     assert (read[0].data_ptr() == v_cache.data_ptr()) == one_buffer
+
+
+def test_qv_over_tensors_without_an_address():
+    tensors = torch.randn(4, 2, 5, HEADS, 64, generator=torch.Generator().manual_seed(0))
+    q, k, v, qv = map(AsyncCollectiveTensor, tensors)
+    assert torch.equal(fa3.flash_attn_func(q, k, v, qv=qv), fa3.flash_attn_func(*tensors[:3], qv=tensors[3]))

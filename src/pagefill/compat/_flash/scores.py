@@ -66,7 +66,7 @@ def latent(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
         raise refusal("k_cache", shown(k), "[tokens, H, D] or [P, S, H, D], with qv")
     size = v.shape[-1]
     in_step = all(a == b or n == 1 for a, b, n in zip(k.stride(), v.stride(), k.shape, strict=True))
-    one_buffer = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
+    one_buffer = k.untyped_storage() is v.untyped_storage()  # a wrapped tensor's has no address
     if one_buffer and in_step and k.storage_offset() == v.storage_offset() + size:
         joined = v.as_strided((*v.shape[:-1], size + k.shape[-1]), v.stride())
     else:
