@@ -11,6 +11,17 @@ from pagefill.api.merge import merge
 from pagefill.api.write import write_kv
 from pagefill.errors import PagefillError
 from pagefill.spec.cache import vectorized_view
+from pagefill.spec.packed import packed_view
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "PagefillError", "attention", "explain", "gather", "merge", "vectorized_view", "write_kv"]
+__all__ = [
+    "Batch",
+    "PagefillError",
+    "attention",
+    "explain",
+    "gather",
+    "merge",
+    "packed_view",
+    "vectorized_view",
+    "write_kv",
+]

@@ -8,6 +8,7 @@ import torch
 
 from pagefill.errors import PagefillError
 from pagefill.spec.batch import Batch
+from pagefill.spec.packed import Packed
 from pagefill.spec.table import Table
 
 __all__ = ["attention"]
@@ -21,15 +22,16 @@ class _Queries(NamedTuple):
 
     request: int
     places: torch.Tensor  # [queries], where they go in the result
-    keys: torch.Tensor  # [keys], counted from the request's first
+    slots: torch.Tensor  # [keys]
     visible: torch.Tensor  # [queries, keys]
     distance: torch.Tensor  # [queries, keys]
+    head: int | None = None  # if that holds for only one KV head
 
 
 def attention(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    q: torch.Tensor | Sequence[torch.Tensor],
+    k_cache: torch.Tensor | Packed,
+    v_cache: torch.Tensor | Packed,
     batch: Batch,
     *,
     causal: bool = True,
@@ -42,6 +44,7 @@ def attention(
     q_scale: float | torch.Tensor | None = None,
     k_scale: float | torch.Tensor | None = None,
     v_scale: float | torch.Tensor | None = None,
+    key_indices: torch.Tensor | None = None,
     return_lse: bool = False,
     rows: torch.Tensor | Sequence[int] | slice | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -50,6 +53,8 @@ def attention(
     `rows` picks token rows of `q`, and the result then has only those. Working memory is one KV head of one
     request, and a bounded block of scores.
     """
+    if not isinstance(q, torch.Tensor):
+        q = torch.cat([part.view(torch.uint8) for part in q], -1).view(q[0].dtype)
     table = Table(*(x.to(q.device) if isinstance(x, torch.Tensor) else x for x in batch._table))  # type: ignore[arg-type]
     tokens, q_heads, head_size = q.shape
     pages, page_size, heads, value_size = _geometry(v_cache)
@@ -67,14 +72,23 @@ def attention(
     out = torch.zeros(len(picked), q_heads, value_size, dtype=torch.float64, device=q.device)
     lse = sinks.repeat(len(picked), 1)
 
-    for queries in _queries(table, picked, page_size, group, causal, window, sink_tokens):
-        slots = _slots(table, queries.request, queries.keys, page_size)
+    if key_indices is None:
+        work = _queries(table, picked, page_size, group, causal, window, sink_tokens)
+    else:
+        work = _indexed_queries(table, picked, key_indices)
+    for queries in work:
+        slots = queries.slots
         if ((slots < 0) | (slots >= pages * page_size)).any():
-            raise PagefillError(f"batch puts a key of request {queries.request} outside the cache")
+            culprit = (
+                f"batch puts a key of request {queries.request}"
+                if key_indices is None
+                else "key_indices put a key"
+            )
+            raise PagefillError(f"{culprit} outside the cache")
         page, row, token = slots // page_size, slots % page_size, picked[queries.places]
         real_q = _take(q, token) * q_scales[token].unsqueeze(-1)
 
-        for head in range(heads):
+        for head in range(heads) if queries.head is None else [queries.head]:
             sharing = slice(head * group, (head + 1) * group)
             real_k = _keys(k_cache, page, row, head) * k_scales[page, row, head].unsqueeze(-1)
             real_v = _values(v_cache, page, row, head) * v_scales[page, row, head].unsqueeze(-1)
@@ -125,7 +139,21 @@ def _queries(
             visible, distance = _row_mask(i, q_len, kv_len, table.rule, rule, causal, window, sink_tokens)
             keys = torch.nonzero(visible.any(0)).flatten()
             if len(keys) > 0:
-                yield _Queries(request, places, keys, visible[:, keys], distance[:, keys])
+                yield _Queries(
+                    request,
+                    places,
+                    _slots(table, request, keys, page_size),
+                    visible[:, keys],
+                    distance[:, keys],
+                )
+
+
+def _indexed_queries(table: Table, picked: torch.Tensor, key_indices: torch.Tensor) -> Iterator[_Queries]:
+    for places in torch.nonzero(picked < table.cu_seqlens_q[-1]):
+        lists = key_indices[picked[places]][0].long()
+        for head, listed in enumerate(lists) if lists.dim() == 2 else [(None, lists)]:
+            if len(slots := listed[listed >= 0]) > 0:
+                yield _Queries(0, places, slots, slots[None] >= 0, slots[None] * 0, head)
 
 
 def _row_mask(
@@ -186,9 +214,9 @@ def _slots(table: Table, request: int, j: torch.Tensor, page_size: int) -> torch
     return pages[j // page_size].long() * page_size + j % page_size
 
 
-def _geometry(v_cache: torch.Tensor) -> tuple[int, int, int, int]:
+def _geometry(v_cache: torch.Tensor | Packed) -> tuple[int, int, int, int]:
     """P, S, H and Dv."""
-    shape = v_cache.shape
+    shape = (*v_cache.data.shape[:-1], 512) if isinstance(v_cache, Packed) else v_cache.shape
     if len(shape) == 3:
         return shape[0], 1, shape[1], shape[2]
     if len(shape) == 4:
@@ -196,7 +224,13 @@ def _geometry(v_cache: torch.Tensor) -> tuple[int, int, int, int]:
     return shape[0], shape[2] * shape[4], shape[1], shape[3]
 
 
-def _keys(cache: torch.Tensor, page: torch.Tensor, row: torch.Tensor, head: int) -> torch.Tensor:
+def _keys(cache: torch.Tensor | Packed, page: torch.Tensor, row: torch.Tensor, head: int) -> torch.Tensor:
+    if isinstance(cache, Packed):
+        assert cache.format == "deepseek_v32"
+        token = cache.data[page, head] if cache.data.dim() == 3 else cache.data[page, row, head]
+        scales = token[:, 512:528].view(torch.float32).double().repeat_interleave(128, 1)
+        latent = token[:, :512].view(torch.float8_e4m3fn).float().double() * scales
+        return torch.cat([latent, token[:, 528:].view(torch.bfloat16).double()], 1)
     if cache.dim() == 3:
         return _take(cache[:, head], page)
     if cache.dim() == 4:
@@ -204,7 +238,9 @@ def _keys(cache: torch.Tensor, page: torch.Tensor, row: torch.Tensor, head: int)
     return _take(cache[:, head], page, slice(None), row).flatten(1)
 
 
-def _values(cache: torch.Tensor, page: torch.Tensor, row: torch.Tensor, head: int) -> torch.Tensor:
+def _values(cache: torch.Tensor | Packed, page: torch.Tensor, row: torch.Tensor, head: int) -> torch.Tensor:
+    if isinstance(cache, Packed):
+        return _keys(cache, page, row, head)[:, :512]
     if cache.dim() < 5:
         return _keys(cache, page, row, head)
     x = cache.shape[-1]

@@ -10,11 +10,18 @@ from pagefill.backends import hopper
 from pagefill.backends.hopper.tiling import choose_tiling
 from pagefill.backends.hopper.tma import choose_tma_loads
 from pagefill.jit import nvrtc
+from pagefill.spec.packed import FORMATS
 
 pytest.importorskip("cuda.bindings")
 
 BY_HEAD = {"q_scale": "head", "k_scale": "head", "v_scale": "head"}
 BY_TOKEN = {"k_scale": "token", "v_scale": "token"}
+INDEXED = {"key_indices": True, "q_split": 512, "form": "token_table", "key_count": 2048}
+
+
+def packed(plain):
+    return plain._replace(cache=plain.cache._replace(packed=FORMATS["deepseek_v32"]))
+
 
 SPREAD = {
     "plain": problem(),
@@ -28,6 +35,8 @@ SPREAD = {
     "head-576-512": problem(d=576, dv=512, page=64, group=16),
     "latent": problem(d=576, dv=512, page=64, group=16, latent=True),
     "latent-fp8-cache": problem(BF16, E4M3, d=576, dv=512, page=1, latent=True, **BY_TOKEN),
+    "sparse": problem(d=576, dv=512, page=64, group=16, latent=True, **INDEXED),
+    "sparse-packed": packed(problem(BF16, E4M3, d=576, dv=512, page=64, group=16, latent=True, **INDEXED)),
     "window-and-sinks": problem(window=(4095, 0), sink_logits=True),
     "alibi": problem(alibi=True, invariant=True),
     "key-ranges": problem(rule="key_ranges"),

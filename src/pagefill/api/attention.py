@@ -8,7 +8,7 @@ from pagefill.errors import require_flag
 from pagefill.runtime.dispatch import attend
 from pagefill.runtime.torch_ops import traced_attention
 from pagefill.spec.batch import Batch
-from pagefill.spec.call import table_of
+from pagefill.spec.call import Cached, Queries, as_plain_tensors, table_of
 from pagefill.spec.memory import eager_types
 from pagefill.spec.options import Options
 from pagefill.spec.scales import Scale
@@ -25,6 +25,7 @@ class _Keywords(TypedDict, total=False):
     q_scale: Scale | None
     k_scale: Scale | None
     v_scale: Scale | None
+    key_indices: torch.Tensor | None
     out: torch.Tensor | None
     invariant: bool
     backend: str
@@ -33,9 +34,9 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def attention(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    q: Queries,
+    k_cache: Cached,
+    v_cache: Cached,
     batch: Batch,
     *,
     return_lse: Literal[False] = False,
@@ -43,9 +44,9 @@ def attention(
 ) -> torch.Tensor: ...
 @overload
 def attention(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    q: Queries,
+    k_cache: Cached,
+    v_cache: Cached,
     batch: Batch,
     *,
     return_lse: Literal[True],
@@ -53,18 +54,18 @@ def attention(
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @overload
 def attention(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    q: Queries,
+    k_cache: Cached,
+    v_cache: Cached,
     batch: Batch,
     *,
     return_lse: bool,
     **options: Unpack[_Keywords],
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]: ...
 def attention(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    q: Queries,
+    k_cache: Cached,
+    v_cache: Cached,
     batch: Batch,
     *,
     causal: bool = True,
@@ -77,6 +78,7 @@ def attention(
     q_scale: Scale | None = None,
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
+    key_indices: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
     invariant: bool = False,
@@ -88,8 +90,10 @@ def attention(
     Query i of a request sits at `p = kv_len - q_len + i`. A row that sees no key gives 0, with lse -inf.
 
     Args:
-        q: `[T, Hq, D]`. Rows past `cu_seqlens_q[-1]` are padding, and give 0.
+        q: `[T, Hq, D]`. Rows past `cu_seqlens_q[-1]` are padding, and give 0. Or a pair of
+            tensors `[T, Hq, *]`, which stand for their concatenation.
         k_cache: `[slots, H, D]`, `[P, S, H, D]` with any outer strides, or vectorized `[P, H, D/x, S, x]`.
+            Or the first of a `packed_view`.
         v_cache: Likewise with `Dv`, or vectorized `[P, H, S/x, Dv, x]`.
         batch: The requests. Pass the same one to every layer, so that they share its planning.
         causal: Whether a query sees only keys `j <= p`. A batch's own mask or ranges take its place.
@@ -102,6 +106,8 @@ def attention(
         q_scale: Real value = stored value * scale. A number, one element, `[Hq]` or `[T, Hq]`.
         k_scale: A number, one element, `[H]`, or rank 3 that broadcasts to `[P, S, H]`.
         v_scale: Likewise.
+        key_indices: `[T, K]` or `[T, H, K]`: the slots that each token attends to, in place of the batch's
+            table, lengths and `causal`. A negative one is no key.
         out: `[T, Hq, Dv]` to write to. It has q's dtype or fp32; for FP8 q, bf16 (the default) or fp16 too.
         return_lse: Also return the natural log of each softmax's denominator, fp32 `[T, Hq]`.
         invariant: Make a row's bits depend on its own query and keys alone.
@@ -111,15 +117,16 @@ def attention(
     Returns:
         `out`, or `(out, lse)`.
     """
+    first, k, v, q_rest, cache_format = as_plain_tensors(q, k_cache, v_cache)
     given = Options(
         causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
-        invariant, backend, path,
+        key_indices, invariant, backend, path, q_rest, cache_format,
     )  # fmt: skip
     table = table_of(batch)
     require_flag("return_lse", return_lse)
-    types = eager_types(*given, q, k_cache, v_cache, out)
+    types = eager_types(*given, first, k, v, out)
     if types is None or batch._is_wrapped:
-        out, lse = traced_attention(q, k_cache, v_cache, table, given, out, return_lse)
+        out, lse = traced_attention(first, k, v, table, given, out, return_lse)
     else:
-        out, lse = attend(q, k_cache, v_cache, batch, given, out, return_lse, None, types)
+        out, lse = attend(first, k, v, batch, given, out, return_lse, None, types)
     return out if lse is None else (out, lse)

@@ -4,14 +4,12 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from pagefill.api.attention import attention
 from pagefill.errors import require_flag
 from pagefill.runtime.memo import checked, require_own_memory
 from pagefill.runtime.path_choice import Choice, Setting, choose
 from pagefill.spec.batch import Batch
-from pagefill.spec.call import check_batch, table_of
+from pagefill.spec.call import Cached, Queries, as_plain_tensors, check_batch, table_of
 from pagefill.spec.options import Options
 from pagefill.spec.sharing import why_no_sharing
 from pagefill.spec.table import Table
@@ -32,9 +30,7 @@ class Explanation:
         return f"backend: {self.backend}\npath:    {path}\nbuild:   {self.build}\nreason:  {self.reason}"
 
 
-def explain(
-    q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, batch: Batch, **keywords: Any
-) -> Explanation:
+def explain(q: Queries, k_cache: Cached, v_cache: Cached, batch: Batch, **keywords: Any) -> Explanation:
     """Which backend, path and kernel build `attention` would use for the same arguments, and why.
 
     It refuses the arguments that `attention` would, but builds, plans and runs nothing.
@@ -44,12 +40,13 @@ def explain(
     named, table = bound.kwargs, table_of(batch)
     require_flag("return_lse", named.pop("return_lse"))
     out = named.pop("out")
-    call = checked(q, k_cache, v_cache, table, Options(**named), out)
+    first, k, v, named["q_rest"], named["cache_format"] = as_plain_tensors(q, k_cache, v_cache)
+    call = checked(first, k, v, table, Options(**named), out)
     if out is not None:
-        require_own_memory(call, out, q, k_cache, v_cache, Options(**named))
+        require_own_memory(call, out, first, k, v, Options(**named))
     setting = call.setting
-    check_batch(table, q.shape[0], setting.problem)
-    choice = choose(setting, table, q.shape[0])
+    check_batch(table, first.shape[0], setting.problem)
+    choice = choose(setting, table, first.shape[0])
     reason = f"{setting.why_backend}; {choice.why}; {_of_sharing(setting, choice, table)}"
     route = None if choice.route is None else choice.route.name
     return Explanation(setting.backend, choice.path, choice.kernel.build, reason, route)

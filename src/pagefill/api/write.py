@@ -1,20 +1,23 @@
 """`write_kv`, the public call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from pagefill.runtime.torch_ops import traced_write
 from pagefill.runtime.write import store
+from pagefill.spec.call import Cached
 from pagefill.spec.memory import eager_types
+from pagefill.spec.packed import Packed, unpacked
 from pagefill.spec.scales import Scale
 
 
 def write_kv(
     k: torch.Tensor,
     v: torch.Tensor | None,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor | None,
+    k_cache: Cached,
+    v_cache: Cached | None,
     slots: torch.Tensor | Sequence[int],
     *,
     k_scale: Scale | None = None,
@@ -25,7 +28,8 @@ def write_kv(
 
     Args:
         k: `[tokens, H, D]`, in the cache's dtype, or in 16 or 32 bits for an FP8 cache.
-        v: `[tokens, H, Dv]`. None, with `v_cache` None too, where V is a view of K.
+        v: `[tokens, H, Dv]`. None, with `v_cache` None too, where V is a view of K. None for a
+            `packed_view` too, into which `k` is quantised.
         k_cache: As for `attention`.
         v_cache: As for `attention`.
         slots: Each token's slot, `page * S + row`. A negative one is skipped.
@@ -34,7 +38,12 @@ def write_kv(
         compute_scales: For an FP8 cache: first fill the written slots of `k_scale` and `v_scale`, fp32
             `[P, S, H]`, so that each head of each token uses the dtype's whole range.
     """
-    if types := eager_types(k_scale, v_scale, compute_scales, k, v, k_cache, v_cache, slots):
-        store(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales, types)
+    caches: tuple[Any, Any] = k_cache, v_cache
+    cache_format = ""
+    if isinstance(k_cache, Packed):
+        data, cache_format = unpacked(k_cache, v_cache, may_lack_v=True)
+        caches = data, None
+    if types := eager_types(k_scale, v_scale, compute_scales, k, v, *caches, slots):
+        store(k, v, *caches, slots, k_scale, v_scale, compute_scales, cache_format, types)
     else:
-        traced_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute_scales)
+        traced_write(k, v, *caches, slots, k_scale, v_scale, compute_scales, cache_format)

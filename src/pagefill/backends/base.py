@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from pagefill.spec.batch_state import Stream
 from pagefill.spec.problem import Operands, Packing, Problem
 from pagefill.spec.table import Table
 
@@ -23,6 +24,9 @@ class Planner(Protocol):
         `table` is the caller's own, on the problem's device, on the gather path too. `tokens` is `len(q)`.
         """
 
+    def prepare(self, table: Table, tokens: int) -> Callable[[Table, Packing | None], torch.Tensor]:
+        """`plan` for any table of the same signature, with all that follows from that worked out."""
+
 
 class Kernel(Protocol):
     """A backend's answer to one problem. Making one builds nothing and touches no device."""
@@ -34,7 +38,7 @@ class Kernel(Protocol):
     @property
     def planner(self) -> Planner: ...
 
-    def bind(self, table: Table, tokens: int, plan: torch.Tensor) -> Callable[[Operands], None]:
+    def bind(self, table: Table, plan: torch.Tensor, stream: Stream) -> Callable[[Operands], None]:
         """What fills `out` and `lse` for each layer of a batch, on the current stream and device."""
 
 

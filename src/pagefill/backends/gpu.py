@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pagefill.jit.streams import free_scratch, take_scratch
+from pagefill.jit.scratch import Scratch, shared_scratch
 from pagefill.jit.structs import F32, I32, U32, Bytes, Floats, Struct, Words, make_struct
 from pagefill.jit.tensors import Numbers, Pool, Rows, numbers, rows
-from pagefill.planner.layout import Layout, lay_out
+from pagefill.planner.layout import PlanNotes
 from pagefill.planner.scheduler import Scheduler
+from pagefill.spec.batch_state import Stream
 from pagefill.spec.cache import dtype_name
 from pagefill.spec.option_kinds import Number, Tensor
 from pagefill.spec.options import KINDS, number_of, score_factor, switches_on
@@ -85,23 +86,20 @@ class GpuKernel:
         pool = source.cache.pages, source.cache.page_size
         shape = problem.cache.heads, problem.group, *tile
         shared = max_shared_tokens(problem)  # none on the gather path, which has no page table
-        self.planner = Scheduler(*shape, workers, *pool, problem.masking, splits, has_decode_queue, shared)
+        self.planner = Scheduler(
+            *shape, workers, *pool, problem.masking, splits, has_decode_queue, shared, problem.key_count
+        )
         self._layers: dict[tuple[int, int, Hashable], Struct] = {}
 
-    def launch(self, device: int, a: Any, layout: Layout, plan_is_ready: bool) -> None:
-        """`plan_is_ready`: a kernel that was launched earlier has already waited for the planner."""
+    def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
         raise NotImplementedError
 
-    def bind(self, table: Table, tokens: int, plan: torch.Tensor) -> Callable[[Operands], None]:
-        entries, layout, device = _entries(table), lay_out(self.planner, table, tokens), plan.get_device()
-        lse_bytes = 4 * layout.partial_rows * self.planner.heads
+    def bind(self, table: Table, plan: torch.Tensor, stream: Stream) -> Callable[[Operands], None]:
+        entries, notes, device, plan_at = _entries(table), vars(plan)["_pagefill"], stream[0], plan.data_ptr()
+        lse_bytes = 4 * notes.layout.partial_rows * self.planner.heads
         out_bytes = lse_bytes * self.problem.cache.value_size
-        copy, layers, plan_at, marks = (
-            self.arguments.from_buffer_copy,
-            self._layers,
-            plan.data_ptr(),
-            vars(plan),
-        )
+        shared = shared_scratch(plan, stream, out_bytes + lse_bytes)
+        copy, layers = self.arguments.from_buffer_copy, self._layers
 
         def run(operands: Operands) -> None:
             q, k, v, out, lse, _, tensors, like = operands
@@ -112,14 +110,11 @@ class GpuKernel:
                 a.lse = lse.data_ptr()
             for name in tensors:
                 getattr(a.options, name).data = tensors[name].data_ptr()
-            # It is freed at once, so PyTorch hands it on to the next call that cannot overlap this one.
-            scratch, a.partial_out = take_scratch(plan, device, out_bytes + lse_bytes)
-            try:
-                a.partial_lse = a.partial_out + out_bytes
-                self.launch(device, a, layout, "_pagefill_ready" in marks)
-            finally:
-                free_scratch(scratch)
-            marks["_pagefill_ready"] = True
+            scratch = shared or Scratch().grown(plan, out_bytes + lse_bytes)
+            with scratch.lock:
+                a.partial_out, a.partial_lse = scratch.address, scratch.address + out_bytes
+                self.launch(device, a, notes)
+            notes.is_ready = True
 
         return run
 
@@ -138,7 +133,7 @@ class GpuKernel:
             v=(v.data_ptr(), *v_steps),
             options=OptionArgs(
                 **{name: getattr(options, name) for name in _NUMBERS},
-                **{name: numbers(tensor) for name, tensor in tensors.items()},
+                **{name: numbers(KINDS[name].with_head_axis(x)) for name, x in tensors.items()},
             ),
             kv_heads=cache.heads,
             pages=cache.pages,
@@ -165,7 +160,7 @@ def _entries(table: Table) -> Entries:
 
 def key_words(problem: Problem) -> list[str]:
     """What every readable build key says."""
-    cache, layout = problem.cache, "vectorized" if problem.cache.layout == "vectorized" else "linear"
+    cache, layout = problem.cache, problem.cache.order
     types = "/".join(map(dtype_name, (problem.q_dtype, cache.dtype, problem.out_dtype)))
     return [
         f"page_size={cache.page_size} layout={layout} table={problem.form} q/kv/out={types}",

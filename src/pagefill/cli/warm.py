@@ -24,8 +24,9 @@ from pagefill.errors import PagefillError, refusal
 from pagefill.jit import recording
 from pagefill.runtime.prebuild import Calls, jobs_of, make_all
 from pagefill.spec.cache import FP8, WIDE, dtype_name
-from pagefill.spec.option_kinds import Scaling
+from pagefill.spec.option_kinds import Scaling, SecondPart
 from pagefill.spec.options import SWITCHES
+from pagefill.spec.packed import FORMATS
 from pagefill.spec.scales import ScaleKind
 from pagefill.spec.table import Form, Rule
 from pagefill.spec.warm_flags import Layer
@@ -74,7 +75,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("out-dtype", WIDE, "of the result; default: that of q, or bfloat16 for FP8"),
     ):
         add(f"--{name}", nargs="+", choices=[dtype_name(dtype) for dtype in dtypes], help=meaning)
-    add("--layout", nargs="+", choices=["linear", "vectorized"], help="of the cache; default: linear")
+    add(
+        "--layout",
+        nargs="+",
+        choices=["linear", "vectorized", *FORMATS],
+        help="of the cache; default: linear",
+    )
     add("--table", nargs="+", choices=get_args(Form), help="the batch's form; default: block_table")
     add("--rule", nargs="+", choices=get_args(Rule), help="what else hides keys in the batch; default: none")
     for name, rows in (("alignment", "q, K and V"), ("out-alignment", "out")):
@@ -89,6 +95,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag = f"--{name.replace('_', '-')}"
         if isinstance(kind, Scaling):
             add(flag, nargs="+", choices=get_args(ScaleKind), help=kind.help)
+        elif isinstance(kind, SecondPart):
+            add(flag, nargs="+", type=common.positive, metavar="N", help=kind.help)
         else:
             add(flag, action="store_const", const=[True], help=kind.help)
 
@@ -137,7 +145,9 @@ def _layer_calls(arguments: argparse.Namespace) -> Calls:
     if arguments.kv_cache_dtype:
         raise PagefillError("--kv-cache-dtype needs --engine; without one, give --kv-dtype")
     for layer in layers_of(arguments):
-        yield from calls_of(layer, arguments.backend, arguments.path or _PATHS)
+        yield from calls_of(
+            layer, arguments.backend, arguments.path or _PATHS[: 1 if layer.key_indices else 2]
+        )
 
 
 def layers_of(arguments: argparse.Namespace) -> Iterator[Layer]:
@@ -163,7 +173,7 @@ def calls_of(layer: Layer, backend: str, paths: list[str]) -> Iterator[Callable[
     """No flag says whether V is a view of K, or q is better aligned than the cache, so both are built."""
     call = layer.example()
     q, k, v = call["q"], call["k_cache"], call["v_cache"]
-    views = [k[..., : v.shape[-1]]] if k.dim() < 5 and v.shape[-1] <= k.shape[-1] else []
+    views = [k[..., : v.shape[-1]]] if layer.layout == "linear" and v.shape[-1] <= k.shape[-1] else []
     for path, own_v in itertools.product(paths, [v, *views]):
         for own_q in [q, layer.misaligned(q)] if layer.alignment else [q]:
             changes = {"q": own_q, "v_cache": own_v, "backend": backend, "path": path}

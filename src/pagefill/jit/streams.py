@@ -39,21 +39,6 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
     return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def take_scratch(like: torch.Tensor, device: int, nbytes: int) -> tuple[object, int]:
-    """Memory for the current stream: what to give `free_scratch`, and its address. A tensor is slower."""
-    if device < 0:
-        return (tensor := like.new_empty(nbytes, dtype=torch.int8)), tensor.data_ptr()
-    address = torch._C._cuda_cudaCachingAllocator_raw_alloc(
-        nbytes, torch._C._cuda_getCurrentRawStream(device)
-    )
-    return address, address
-
-
-def free_scratch(scratch: object) -> None:
-    if scratch.__class__ is int:
-        torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
-
-
 def _capture_id(stream: int) -> int:
     """A number that no other capture in this process has."""
     status, number = ctypes.c_int(), ctypes.c_uint64()

@@ -9,6 +9,7 @@ from pagefill.jit.structs import I32, Bytes, Struct
 from pagefill.jit.tensors import Column, Pool, column
 from pagefill.jit.triton_kernel import variant
 from pagefill.jit.triton_language import anywhere, jit, pointer, read, within
+from pagefill.kv import packed
 from pagefill.kv.addressing import Side, addresses, side_of
 from pagefill.kv.elements import Format, format_of, widen
 from pagefill.spec.cache import VECTOR_BYTES, Cache
@@ -57,6 +58,8 @@ def gather_rows(
     v_out: torch.Tensor | None,
 ) -> None:
     """As `on_cpu.gather_rows`."""
+    if cache.packed is not None:
+        return packed.gather_rows(cache, k, slots, k_out)
     k_side, k_pool = side_of(cache, k, is_v=False)
     v_side, v_pool = (None, k_pool) if v is None else side_of(cache, v, is_v=True)
     tile = min(max(_TILE_BYTES // (max(k_side.padded, (v_side or k_side).padded) * k.itemsize), 1), _MAX_ROWS)

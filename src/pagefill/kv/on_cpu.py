@@ -8,6 +8,7 @@ import torch
 
 from pagefill.spec.cache import Cache, as_bits
 from pagefill.spec.limits import MAX_SLOTS
+from pagefill.spec.packed import PackedFormat
 from pagefill.spec.scales import SMALLEST_SCALE, Written, spread
 from pagefill.spec.spans import key_spans
 from pagefill.spec.table import Table
@@ -92,7 +93,8 @@ def gather_rows(
         if source is None or out is None:
             continue
         view, index = _by_slot(source, cache, slots[good], is_v)
-        lines = view[index].view(cache.dtype).reshape(-1, *out.shape[1:]).to(out.dtype)
+        stored = view[index].view(cache.dtype) if cache.packed is None else unpack(view[index], cache.packed)
+        lines = stored.reshape(-1, *out.shape[1:]).to(out.dtype)
         rows = as_bits(out[: len(slots)])
         rows[good] = as_bits(lines)
         rows[~good] = as_bits(lines.new_full([1], math.nan))
@@ -116,14 +118,15 @@ def _write(cache: Cache, compute_scales: bool, k: Written, v: Written | None, sl
             continue
         new, target, scale = side
         value = as_bits(new)[tokens].view(new.dtype)
-        if scale is not None or new.dtype != cache.dtype:
+        if cache.packed is not None:
+            value = _pack(value.float(), cache.packed)
+        elif scale is not None or new.dtype != cache.dtype:
             value = value.float()
             if isinstance(scale, torch.Tensor):
                 scale = spread(scale, (cache.pages, cache.page_size, cache.heads))
                 place = slots // cache.page_size, slots % cache.page_size
                 if compute_scales:
-                    peak = value.nan_to_num(0, 0, 0).abs().amax(-1)
-                    scale[place] = divisor = (peak / largest).clamp(min=SMALLEST_SCALE)
+                    scale[place] = divisor = _fitting_scale(value, largest)
                 else:
                     divisor = scale[place]
                 value = value / divisor[..., None]
@@ -132,6 +135,36 @@ def _write(cache: Cache, compute_scales: bool, k: Written, v: Written | None, sl
             value = value.clamp(-largest, largest).to(cache.dtype)
         view, index = _by_slot(target, cache, slots, is_v)
         view[index] = as_bits(value).reshape(-1, *view.shape[len(index) :])
+
+
+def _fitting_scale(value: torch.Tensor, largest: float) -> torch.Tensor:
+    return (value.nan_to_num(0, 0, 0).abs().amax(-1) / largest).clamp(min=SMALLEST_SCALE)
+
+
+def _pack(value: torch.Tensor, packed: PackedFormat) -> torch.Tensor:
+    blocks, fp8, bf16 = (
+        value[..., : packed.quantised].unflatten(-1, (-1, packed.block)),
+        torch.float8_e4m3fn,
+        torch.bfloat16,
+    )
+    scales = _fitting_scale(blocks, torch.finfo(fp8).max)
+    parts = {
+        fp8: (blocks / scales[..., None]).flatten(-2),
+        torch.float32: scales,
+        bf16: value[..., packed.quantised :],
+    }
+    return torch.cat(
+        [x.clamp(torch.finfo(t).min, torch.finfo(t).max).to(t).view(torch.int8) for t, x in parts.items()], -1
+    )
+
+
+def unpack(tokens: torch.Tensor, packed: PackedFormat) -> torch.Tensor:
+    """The real values of packed bytes, in fp32."""
+    quantised, scales, plain = tokens.tensor_split([packed.quantised, packed.plain_at], -1)
+    values = quantised.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(
+        packed.block, -1
+    )
+    return torch.cat([values, plain.view(torch.bfloat16).float()], -1)
 
 
 @torch.inference_mode()

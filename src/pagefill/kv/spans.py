@@ -31,6 +31,11 @@ class TableArgs(Struct):
     row_keys: I64
 
 
+COLUMNS = {name: name for name in ("cu_seqlens_q", "starts", "entries")}
+COLUMNS |= {"kv_lens": "lens", "last_page_lens": "lens"}
+"""Which of those each of a Table's tensors is."""
+
+
 def table_args(table: Table, pages: int, page_size: int) -> Any:
     entries, last = table.entries, table.last_page_lens
     stride, keys = 1, 1

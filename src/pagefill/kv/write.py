@@ -10,6 +10,7 @@ from pagefill.jit.structs import F32, I32, Struct
 from pagefill.jit.tensors import Column, Numbers, Pool, Rows, column, numbers, rows
 from pagefill.jit.triton_kernel import variant
 from pagefill.jit.triton_language import TYPES, jit, number_at, overlap, read, row_at, within
+from pagefill.kv import packed
 from pagefill.kv.addressing import Side, addresses_in, side_of
 from pagefill.kv.elements import Format, format_of, saturated
 from pagefill.spec.cache import Cache
@@ -71,6 +72,8 @@ def describe_kernel(
 
 def writer(cache: Cache, k: Written, v: Written | None, compute_scales: bool) -> Callable[..., None]:
     """As `on_cpu.writer`, and slots past the pool are skipped too."""
+    if cache.packed is not None:
+        return packed.writer(cache, k.new.dtype)
     build, layer = describe_kernel(cache, k, v, compute_scales)
     launch, device, tile = variant(store_lines, build), k.new.get_device(), build.tile
 

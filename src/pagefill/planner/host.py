@@ -1,11 +1,12 @@
 """A CPU plan is the list of checked requests."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from pagefill.errors import refusal
-from pagefill.planner.validation import Request, check_table
+from pagefill.planner.validation import Request, check_table, query_bounds
 from pagefill.spec.cache import Cache, Strides
 from pagefill.spec.masking import Masking
 from pagefill.spec.problem import Packing
@@ -19,11 +20,15 @@ class CpuPlanner:
     pages: int
     page_size: int
     masking: Masking
+    is_indexed: bool = False
+    """With `key_indices`, the plan is only where the real tokens end."""
 
     def size(self, table: Table, tokens: int) -> int:
-        return 2 * _FIELDS * table.requests  # each field is an int64
+        return 1 if self.is_indexed else 2 * _FIELDS * table.requests  # each field is an int64
 
     def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
+        if self.is_indexed:
+            return torch.tensor(query_bounds(table, tokens)[-1:], dtype=torch.int32, device="cpu")
         requests = check_table(table, tokens, self._pool(), self.masking)
         if packing is not None:
             starts = packing.starts.tolist()
@@ -33,6 +38,9 @@ class CpuPlanner:
                 raise refusal("max_kv_tokens", packing.capacity, f"at least the {needed} keys to gather")
         words = [field for request in requests for field in request]
         return torch.tensor(words, dtype=torch.int64, device="cpu").view(torch.int32)
+
+    def prepare(self, table: Table, tokens: int) -> Callable[[Table, Packing | None], torch.Tensor]:
+        return lambda table, packing: self.plan(table, tokens, packing)
 
     def _pool(self) -> Cache:
         """A cache of this many pages of this size. No more of it bears on a table, so layers can share."""

@@ -1,6 +1,7 @@
 """A planner's parameters, and where the parts of its plans lie. This needs shapes alone, and no Triton."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pagefill.planner import plan_format
@@ -65,6 +66,15 @@ class Layout(NamedTuple):
     """What they are sorted by: see stages/tiles.py."""
     sorted_at: int
     size: int
+
+
+@dataclass(slots=True)
+class PlanNotes:
+    """What the host knows of a plan. They hang on its tensor, which is all that passes between operators."""
+
+    layout: Layout
+    is_ready: bool = False
+    """Whether a kernel that was launched earlier has already waited for the planner."""
 
 
 def lay_out(geometry: Geometry, table: Table, tokens: int, least: Callable[[int, int], int] = min) -> Layout:

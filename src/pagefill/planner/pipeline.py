@@ -1,17 +1,16 @@
 """Launches the planner. Grids and working space depend on shapes alone, so a graph can replay them."""
 
-import functools
 from typing import get_args
 
 import torch
 import triton.language as tl
 
 from pagefill.jit.tensors import column
-from pagefill.jit.triton_kernel import Variant, variant
+from pagefill.jit.triton_kernel import variant
 from pagefill.jit.triton_language import constants, jit, overlap
 from pagefill.kv.addressing import power_of_two
-from pagefill.kv.spans import table_args
-from pagefill.planner.layout import Geometry, Layout
+from pagefill.kv.spans import COLUMNS, table_args
+from pagefill.planner.layout import Geometry, Layout, PlanNotes
 from pagefill.planner.plan_format import MAX_CHECKERS, MAX_SHARES
 from pagefill.planner.stages.args import Args, Build, Checks, RuleArgs
 from pagefill.planner.stages.bits import pack_bits
@@ -63,64 +62,81 @@ def plan_batch(a: Args, B: tl.constexpr, PDL: tl.constexpr) -> None:
         write_queue(a, groups, B)
 
 
-@functools.lru_cache(maxsize=1024)
-def _planner(geometry: Geometry, ruled: bool, run: int, by_page: bool) -> tuple[Variant, Args]:
-    """The kernel, and those of its arguments that no batch changes."""
-    heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, *_, key_indices = geometry
-    build = Build(ruled, 1 if run == 1 else 16 if run < 256 else 256, max(power_of_two(workers), 256))
-    a = Args(heads=heads, group=group, tile_rows=tile_rows, tile_keys=tile_keys, workers=workers)
-    a.masking = (False, FAR, FAR, 0) if ruled else masking
-    a.key_indices = -1 if key_indices is None else key_indices
-    a.keys_per_entry = entry_keys = page_size if by_page else 1
-    cell_keys = 1 if ruled else entry_keys
-    chunk_keys = min(build.cells // build.lanes * run * cell_keys, FAR)
-    a.checks = Checks(pages * page_size // entry_keys, run, cell_keys, entry_keys // cell_keys, chunk_keys)
-    return variant(plan_batch, build, num_warps=16), a
+class Pipeline:
+    """The launches for tables of one signature. Each batch adds only its addresses."""
 
-
-def fill_plan(
-    plan: torch.Tensor, geometry: Geometry, layout: Layout, table: Table, tokens: int, packing: Packing | None
-) -> None:
-    if geometry.key_indices is not None:
-        table = Table("varlen", table.cu_seqlens_q)
-    data, requests, device, at = table.rule_data, layout.requests, plan.get_device(), plan.data_ptr()
-    launch, kept = _planner(geometry, data is not None, table.run, table.form in ("block_table", "page_list"))
-    a = Args.from_buffer_copy(kept)
-    a.table, a.layout, a.tokens = table_args(table, geometry.pages, geometry.page_size), layout[:-1], tokens
-    a.plan, a.sorted, a.order = at, at + 4 * layout.sorted_at, at + 4 * layout.order_at
-    if geometry.has_decode_queue and requests > 1 and data is None:
-        a.has_decode_queue = layout.tiles * geometry.heads > geometry.workers
-    if packing is not None:
-        a.packed, a.capacity = column(packing.starts), packing.capacity
-    stages, programs = _REQUESTS | _TILES, 1
-    if table.entries is not None and requests:
-        checks = a.checks
-        chunks = -(-table.entries.shape[-1] * a.keys_per_entry // checks.chunk_keys)
-        checks.shares = shares = max(min(MAX_CHECKERS // requests, MAX_SHARES, chunks), 1)
-        checks.checkers = min(requests * shares, MAX_CHECKERS)
-        programs += checks.checkers
-
-    if data is not None:  # what is seen, and so what is checked, depends on the row masks
-        a.rule = RuleArgs(
-            _RULES.index(table.rule), column(data), data.shape[0], data.stride(0), geometry.masking
+    def __init__(self, geometry: Geometry, layout: Layout, table: Table, tokens: int) -> None:
+        heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, *_, key_indices = geometry
+        if key_indices is not None:
+            table = Table("varlen", table.cu_seqlens_q)
+        data, requests, run = table.rule_data, layout.requests, table.run
+        build = Build(
+            data is not None, 1 if run == 1 else 16 if run < 256 else 256, max(power_of_two(workers), 256)
         )
-        _run(launch, device, 1, a, _REQUESTS)
-        _write_row_masks(device, a, table.rule != "key_ranges")
-        _run(launch, device, programs, a, 0)
-        stages, programs = _TILES, 1
-    if layout.tiles <= MAX_SORTED:
-        return _run(launch, device, programs, a, stages | _GROUPS | _SORT | _QUEUE)
-    _run(launch, device, programs, a, stages)
-    ranking, order = plan[layout.ranking_at : layout.ranking_at + layout.tiles].sort(
-        stable=True, descending=True
+        self._kernel, self._layout, self._rule = (
+            variant(plan_batch, build, num_warps=build.block // 32),
+            layout,
+            table.rule,
+        )
+        self._a = a = Args(
+            table_args(table, pages, page_size), layout[:-1], 0, 0, 0, tokens,
+            heads, group, tile_rows, tile_keys, workers,
+            geometry.has_decode_queue and requests > 1 and layout.tiles * heads > workers and data is None,
+            table.keys_per_entry(page_size), -1 if key_indices is None else key_indices,
+            masking if data is None else (False, FAR, FAR, 0),
+        )  # fmt: skip
+        if data is not None:
+            a.rule = RuleArgs(_RULES.index(table.rule), (), data.shape[0], data.stride(0), masking)
+        if table.entries is not None and requests:
+            a.checks = _checks(build, table, a.keys_per_entry, pages * page_size)
+        self._columns = [
+            (name, field) for field, name in COLUMNS.items() if getattr(table, field) is not None
+        ]
+        for name, field in self._columns:
+            getattr(a.table, name).data -= getattr(table, field).data_ptr()
+
+    def __call__(self, table: Table, packing: Packing | None) -> torch.Tensor:
+        layout, a = self._layout, Args.from_buffer_copy(self._a)
+        plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
+        vars(plan)["_pagefill"] = PlanNotes(layout)
+        device, at, columns = plan.get_device(), plan.data_ptr(), a.table
+        a.plan, a.sorted, a.order = at, at + 4 * layout.sorted_at, at + 4 * layout.order_at
+        for name, field in self._columns:
+            getattr(columns, name).data += getattr(table, field).data_ptr()
+        if packing is not None:
+            a.packed, a.capacity = column(packing.starts), packing.capacity
+
+        stages, programs = _REQUESTS | _TILES, 1 + a.checks.checkers
+        if self._rule != "none":  # what is seen, and so what is checked, depends on the row masks
+            a.rule.data = column(table.rule_data)
+            self._run(device, 1, a, _REQUESTS)
+            _write_row_masks(device, a, self._rule != "key_ranges")
+            self._run(device, programs, a, 0)
+            stages, programs = _TILES, 1
+        if layout.tiles <= MAX_SORTED:
+            self._run(device, programs, a, stages | _GROUPS | _SORT | _QUEUE)
+        else:
+            self._run(device, programs, a, stages)
+            ranking, order = plan[layout.ranking_at :][: layout.tiles].sort(stable=True, descending=True)
+            a.sorted, a.order = ranking.data_ptr(), order.data_ptr()
+            self._run(device, 1, a, _QUEUE)
+        return plan
+
+    def _run(self, device: int, programs: int, a: Args, stages: int) -> None:
+        a.stages = stages
+        self._kernel(device, programs, a)
+
+
+def _checks(build: Build, table: Table, entry_keys: int, slots: int) -> Checks:
+    assert table.entries is not None
+    cell_keys = 1 if build.ruled else entry_keys
+    chunk_keys = min(build.cells // build.lanes * table.run * cell_keys, FAR)
+    chunks = -(-table.entries.shape[-1] * entry_keys // chunk_keys)
+    shares = max(min(MAX_CHECKERS // table.requests, MAX_SHARES, chunks), 1)
+    checkers = min(table.requests * shares, MAX_CHECKERS)
+    return Checks(
+        slots // entry_keys, table.run, cell_keys, entry_keys // cell_keys, chunk_keys, shares, checkers
     )
-    a.sorted, a.order = ranking.data_ptr(), order.data_ptr()
-    return _run(launch, device, 1, a, _QUEUE)
-
-
-def _run(launch: Variant, device: int, programs: int, a: Args, stages: int) -> None:
-    a.stages = stages
-    launch(device, programs, a)
 
 
 def _write_row_masks(device: int, a: Args, has_bits: bool) -> None:

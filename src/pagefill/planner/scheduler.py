@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,15 +18,16 @@ class Scheduler(Geometry):
         return lay_out(self, table, tokens, torch.sym_min).size
 
     def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
+        return self.prepare(table, tokens)(table, packing)
+
+    def prepare(self, table: Table, tokens: int) -> Callable[[Table, Packing | None], torch.Tensor]:
         layout = lay_out(self, table, tokens)
         if max(layout.requests_at, (tokens + 2 * self.tile_rows) * self.group) >= 2**31:
             found = (
                 f"{tokens} tokens in groups of {self.group} heads, with a plan of {layout.requests_at} words"
             )
             raise refusal("batch", found, "fewer than 2^31 packed rows and plan words")
-        plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
-        _pipeline().fill_plan(plan, self, layout, table, tokens, packing)
-        return plan
+        return _pipeline().Pipeline(self, layout, table, tokens)  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def check_table(table: Table, tokens: int | None, cache: Cache, masking: Masking
     there are no queries to speak of, as for `gather`: every key counts, and `tokens` and the rule do not.
     A table on a GPU is copied, which waits for the device.
     """
-    bounds = _query_bounds(table, None if masking is None else tokens)
+    bounds = query_bounds(table, None if masking is None else tokens)
     requests, mask_size = [], 0
     spans = key_spans(table, cache.pages, cache.page_size)
     _check_spans(table, cache, spans)
@@ -75,7 +75,17 @@ def check_table(table: Table, tokens: int | None, cache: Cache, masking: Masking
     return requests
 
 
-def _query_bounds(table: Table, tokens: int | None) -> list[int]:
+def check_key_indices(table: Table, key_indices: torch.Tensor | None, cache: Cache) -> None:
+    """The same for a call that has them. Those of padding rows do not count."""
+    assert key_indices is not None
+    beyond = key_indices[: query_bounds(table, len(key_indices))[-1]].long() >= cache.slots
+    if beyond.any():
+        place = beyond.nonzero()[0].tolist()
+        accepted = f"one of the cache's {cache.slots} slots, or a negative number for no key"
+        raise refusal(f"key_indices{place}", int(key_indices[tuple(place)]), accepted)
+
+
+def query_bounds(table: Table, tokens: int | None) -> list[int]:
     bounds: list[int] = table.cu_seqlens_q.tolist()
     if bounds[0] != 0:
         raise refusal("cu_seqlens_q[0]", bounds[0], "0")

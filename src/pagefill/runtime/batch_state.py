@@ -10,13 +10,14 @@ from pagefill.spec.batch_state import BatchState, Stream
 from pagefill.spec.table import Table, named_tensors
 
 
-def state_of(batch: Batch, device: torch.device, stream: Stream) -> BatchState:
+def state_of(batch: Batch, device: torch.device, stream: Stream, is_on_device: bool = False) -> BatchState:
     state = batch._states.get(stream)
     if state is None:
-        state = BatchState(moved(batch._table, device, stream))
-        if device.type == "cpu" or (env.checks_tables() and not is_capturing(stream)):
+        state = BatchState(batch._table if is_on_device else moved(batch._table, device, stream))
+        kind = device.type
+        if kind == "cpu" or (env.checks_tables() and not is_capturing(stream)):
             state.table_snapshot = {name: tensor.clone() for name, tensor in _derived_from(batch, device)}
-        if device.type != "meta":  # every recording must see its launches
+        if kind != "meta":  # every recording must see its launches
             state = batch._states.setdefault(stream, state)
     return state
 

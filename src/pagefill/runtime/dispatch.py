@@ -7,19 +7,22 @@ import torch
 from pagefill import env
 from pagefill.errors import MissingBuild
 from pagefill.jit.streams import is_capturing, made_current, stream_of
-from pagefill.planner.validation import check_table
+from pagefill.planner.validation import check_key_indices, check_table
 from pagefill.runtime.batch_state import require_unchanged, state_of
 from pagefill.runtime.gather_indices import check_kept, kept_indices
 from pagefill.runtime.gather_path import Gatherer, gathered_table
 from pagefill.runtime.memo import Call, checked, require_own_memory
-from pagefill.runtime.path_choice import Choice, Setting, choose
+from pagefill.runtime.path_choice import Choice, Prepared, Setting, choose
 from pagefill.spec.batch import Batch
-from pagefill.spec.batch_state import BatchState, Indices, PlanKey
+from pagefill.spec.batch_state import BatchState, Indices, PlanKey, Stream
 from pagefill.spec.call import check_batch
 from pagefill.spec.memory import Types
 from pagefill.spec.options import Options
 from pagefill.spec.problem import Operands, Packing
+from pagefill.spec.table import Table
 from pagefill.spec.warm_flags import Layer
+
+_MAX_PREPARED = 1024
 
 
 def attend(
@@ -49,8 +52,7 @@ def attend(
     problem = setting.problem
     state = batch._states.get(stream)
     launch = state and state.launches.get((setting, tokens))
-    if not launch:
-        check_batch(table, tokens, problem)
+    prepared = None if launch else _checked_batch(setting, table, tokens)
     if out is None:
         out = call.new_out(q)
     else:
@@ -59,9 +61,10 @@ def attend(
         lse = q.new_empty(tokens, problem.q_heads, dtype=torch.float32)
 
     checks = env.checks_tables() and not is_capturing(stream) and not q.is_meta
-    if checks or (
-        tokens == 0 and q.is_cpu
-    ):  # the CPU's planner checks, but with no tokens nothing is planned
+    if problem.key_count is not None:
+        if checks or q.is_cpu:
+            check_key_indices(table, given.key_indices, problem.cache)
+    elif checks or (tokens == 0 and q.is_cpu):  # the CPU's planner checks, but not if there are no tokens
         check_table(table, tokens, problem.cache, problem.masking)
     if tokens == 0:
         choose(setting, table, tokens)  # what is refused with tokens is refused without
@@ -69,7 +72,7 @@ def attend(
     if checks:
         require_unchanged(batch, problem.device, stream)
     if checks or not launch:
-        launch = _launch(batch, state_of(batch, problem.device, stream), setting, tokens)
+        launch = _launch(batch, stream, setting, tokens, prepared)
 
     tensors = {}
     for name, for_kernels in call.tensors.items():
@@ -85,8 +88,22 @@ def attend(
     return out, lse
 
 
+def _checked_batch(setting: Setting, table: Table, tokens: int) -> Prepared | None:
+    """Check a batch's shapes, or recall that they have passed. Only a table on the GPU is prepared for."""
+    key = table.signature(), tokens
+    prepared = setting.prepared.get(key)
+    if prepared is None:
+        check_batch(table, tokens, setting.problem)
+        if key[0] is not None and tokens:
+            if len(setting.prepared) >= _MAX_PREPARED:
+                setting.prepared.clear()
+            choice = choose(setting, table, tokens)
+            prepared = setting.prepared[key] = Prepared(choice, choice.kernel.planner.prepare(table, tokens))
+    return prepared
+
+
 def kept_plan(
-    state: BatchState, setting: Setting, choice: Choice, tokens: int
+    state: BatchState, setting: Setting, choice: Choice, tokens: int, prepared: Prepared | None = None
 ) -> tuple[torch.Tensor, Indices | None]:
     """The plan, and on the gather path the indices. Either path is planned from the caller's own table."""
     planner, indices, packing = choice.kernel.planner, None, None
@@ -95,18 +112,23 @@ def kept_plan(
         packing = Packing(indices.starts, choice.route.capacity)
     key = PlanKey(planner, tokens, choice.route)
     if (plan := state.plans.get(key)) is None:
-        plan = state.plans[key] = planner.plan(state.table, tokens, packing)
+        make_plan = prepared.make_plan if prepared else planner.prepare(state.table, tokens)
+        plan = state.plans[key] = make_plan(state.table, packing)
     return plan, indices
 
 
-def _launch(batch: Batch, state: BatchState, setting: Setting, tokens: int) -> Callable[[Operands], None]:
+def _launch(
+    batch: Batch, stream: Stream, setting: Setting, tokens: int, prepared: Prepared | None
+) -> Callable[[Operands], None]:
     """What runs each of a batch's like layers."""
-    choice, problem, table = choose(setting, batch._table, tokens), setting.problem, batch._table
-    plan, indices = kept_plan(state, setting, choice, tokens)
+    problem, table = setting.problem, batch._table
+    state = state_of(batch, problem.device, stream, prepared is not None)
+    choice = prepared.choice if prepared else choose(setting, table, tokens)
+    plan, indices = kept_plan(state, setting, choice, tokens, prepared)
     if choice.route is None or indices is None:
-        launch = choice.kernel.bind(state.table, tokens, plan)
+        launch = choice.kernel.bind(state.table, plan, stream)
     else:
-        run = choice.kernel.bind(gathered_table(state.table, indices), tokens, plan)
+        run = choice.kernel.bind(gathered_table(state.table, indices), plan, stream)
         gatherer = Gatherer(problem, setting.v_transposed, indices)
         route, snapshots = choice.route, state.indices_snapshots
 

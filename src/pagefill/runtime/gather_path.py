@@ -21,7 +21,7 @@ from pagefill.spec.table import Table
 
 
 def is_widened(problem: Problem) -> bool:
-    return problem.cache.dtype in FP8 and problem.q_dtype.itemsize == 2
+    return problem.cache.dtype in FP8 and (problem.q_dtype.itemsize == 2 or problem.cache.packed is not None)
 
 
 def gathered_dtype(problem: Problem) -> torch.dtype:
@@ -132,7 +132,11 @@ def gather_batch(
         route, starts = state.gathers[pool]
         indices = kept_indices(state, cache, route)
         check_kept(table, state.indices_snapshots, cache, route, indices)
-        return *copy_rows(cache, k, v, indices, cache.dtype), starts
+        return *copy_rows(cache, k, v, indices, dtype_of_copy(cache)), starts
+
+
+def dtype_of_copy(cache: Cache) -> torch.dtype:
+    return cache.dtype if cache.packed is None else torch.bfloat16
 
 
 def copy_rows(

@@ -14,6 +14,7 @@ from pagefill.spec import memory
 from pagefill.spec.call import describe_call
 from pagefill.spec.memory import Types
 from pagefill.spec.options import KINDS, Options
+from pagefill.spec.packed import require_aligned
 from pagefill.spec.table import Table
 
 _LEADING = [kind.leading for kind in KINDS.values()]
@@ -28,6 +29,8 @@ class Call:
     """By the names of those, what readies each for the kernels."""
     new_out: Callable[[torch.Tensor], torch.Tensor]
     """From `q`."""
+    tensor_extents: list[tuple[str, int, int]]
+    """Of those, in bytes: from token to token, and one token or the whole."""
     extents: tuple[int, int, int, int, int, int]
     """In bytes: from token to token in q, one token of q, the same two for `out`, all of K, and all of V."""
 
@@ -66,11 +69,16 @@ def _check(
         memory.require_writable("out", out, {})
         out_alignment, out_extents = memory.alignment(out), memory.token_extents(out)
     latent = memory.start_together(k, v) and problem.cache.may_be_latent
+    queries = (q,) if given.q_rest is None else (q, given.q_rest)
+    if problem.cache.packed is not None:
+        require_aligned(k)
     problem = problem._replace(
-        alignment=memory.alignment(q, k, v), out_alignment=out_alignment, latent=latent
+        alignment=memory.alignment(*queries, *(k, v) * (problem.cache.packed is None)),
+        out_alignment=out_alignment,
+        latent=latent,
     )
     setting = (Setting if q.is_meta else setting_for)(
-        problem, options.backend, options.path, memory.alignment(q)
+        problem, options.backend, options.path, memory.alignment(*queries)
     )
     kinds: Any = {name: KINDS[name] for name in KINDS if isinstance(getattr(options, name), torch.Tensor)}
     return Call(
@@ -78,7 +86,16 @@ def _check(
         options._replace(**dict.fromkeys(kinds)),  # type: ignore[arg-type]
         {name: kind.for_kernels for name, kind in kinds.items()},
         _out_maker(q, problem.cache.value_size, problem.out_dtype),
+        [(name, *_extents(getattr(options, name), kind.leading)) for name, kind in kinds.items()],
         (*memory.token_extents(q), *out_extents, memory.extent(k), memory.extent(v)),
+    )
+
+
+def _extents(tensor: torch.Tensor, leading: str | None) -> tuple[int, int]:
+    return (
+        memory.token_extents(tensor)
+        if leading == "tokens" and tensor.dim() > 1
+        else (0, memory.extent(tensor))
     )
 
 
@@ -138,7 +155,8 @@ def require_own_memory(
         or start - k_bytes < k.data_ptr() < stop
         or start - v_bytes < v.data_ptr() < stop
     )
-    for name in call.tensors:
-        near = near or start <= getattr(given, name).data_ptr() < stop
+    for name, step, token in call.tensor_extents:
+        near = near or start - last * step - token < getattr(given, name).data_ptr() < stop
     if near:
-        memory.require_writable("out", out, {"q": q, "k_cache": k, "v_cache": v, **given._asdict()})
+        others = {"q": q, "q[1]": given.q_rest, "k_cache": k, "v_cache": v, **given._asdict()}
+        memory.require_writable("out", out, others)

@@ -22,6 +22,8 @@ Flat: Any = cast(Any, NamedTuple)("Flat", [*_FIELDS, ("release", str)])
 
 def flatten(options: Options) -> list[Any]:
     """The fields of a Flat, from checked options."""
+    if options.cache_format:  # which refuses even the scales that stand for none
+        options = options._replace(k_scale=None, v_scale=None)
     return [
         *(part for name, kind in KINDS.items() for part in kind.to_operator(getattr(options, name))),
         _RELEASE,

@@ -1,7 +1,10 @@
 """Chooses the backend, the path and the kernel for a call, from what the host knows."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
 
 from pagefill import backends
 from pagefill.backends.base import Kernel
@@ -16,7 +19,7 @@ from pagefill.runtime.gather_path import (
 )
 from pagefill.runtime.gather_room import MAX_GATHER_BYTES
 from pagefill.spec.batch_state import Route
-from pagefill.spec.problem import Problem
+from pagefill.spec.problem import Packing, Problem
 from pagefill.spec.table import Table
 
 # When path="auto" gathers.
@@ -38,6 +41,8 @@ class Setting:
         self.backend, self.why_backend = backends.choose(backend, problem)
         self.v_transposed = backends.load(self.backend).transposes_v(problem)
         """Whether the gather path transposes V."""
+        self.prepared: dict[tuple[object, int], Prepared] = {}
+        """By the signature of a table on the GPU, and the count of tokens."""
         self._gathered: dict[int, Kernel] = {}
 
     @functools.cached_property
@@ -66,6 +71,13 @@ class Choice(NamedTuple):
         return "direct" if self.route is None else "gather"
 
 
+class Prepared(NamedTuple):
+    """What batches of the same shapes have in common."""
+
+    choice: Choice
+    make_plan: Callable[[Table, Packing | None], torch.Tensor]
+
+
 def choose(setting: Setting, table: Table, tokens: int) -> Choice:
     problem = setting.problem
     gathers, why = setting.path == "gather", f"path={setting.path!r} was asked for"
@@ -82,6 +94,8 @@ def prefers_gather(problem: Problem, table: Table, tokens: int, v_transposed: bo
     """The rule of path="auto", and its reason."""
     if problem.device.type == "cpu":
         return False, "the CPU gains nothing from a copy"
+    if problem.key_count is not None:
+        return False, "key_indices are read in place"
     if 0 < problem.adjacent_keys < MIN_FAST_RUN:
         min_rows, cost = MIN_ROWS_PER_KEY, f"the cache lies in runs of {problem.adjacent_keys}"
     elif is_widened(problem):

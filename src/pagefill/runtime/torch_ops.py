@@ -16,7 +16,7 @@ from pagefill.jit.torch_library import once_a_trace, operator
 from pagefill.planner.validation import check_table
 from pagefill.runtime import batch_state, dispatch, positions
 from pagefill.runtime.gather_indices import checked_route, fresh_indices, key_bound, no_bound
-from pagefill.runtime.gather_path import copy_rows, empty_rows
+from pagefill.runtime.gather_path import copy_rows, dtype_of_copy, empty_rows
 from pagefill.runtime.memo import checked
 from pagefill.runtime.merge import join
 from pagefill.runtime.operator_options import Flat, flatten, on_device, unflatten
@@ -63,15 +63,16 @@ def traced_write(
     k_scale: Scale | None,
     v_scale: Scale | None,
     compute: bool,
+    cache_format: str,
 ) -> None:
     """The same for `write_kv`."""
     slots = as_integers("slots", slots, ["tokens"])
     k_scale, v_scale = on_device(k_scale, _SCALE, k_cache), on_device(v_scale, _SCALE, k_cache)
-    _, k_side, v_side = describe_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute)
+    _, k_side, v_side = describe_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, compute, cache_format)
     scales = k_side.scale, None if v_side is None else v_side.scale
     given, computed = ((None, None), scales) if compute else (scales, (None, None))
     flat = *_SCALE.to_operator(given[0]), *_SCALE.to_operator(given[1])
-    torch.ops.pagefill.write_kv(k, v, k_cache, v_cache, slots, *flat, *computed)
+    torch.ops.pagefill.write_kv(k, v, k_cache, v_cache, slots, *flat, *computed, cache_format)
 
 
 def traced_locate(table: Table, tokens: int, page_size: int, as_slots: bool) -> Tensor:
@@ -131,17 +132,23 @@ def attend(
 
 
 @operator(composite=True)
-def gather(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Tensor, Tensor]:
-    table, cache = _on(k_cache.device, table), describe_pool(k_cache, v_cache, table)
+def gather(
+    k_cache: Tensor, v_cache: Tensor | None, cache_format: str, table: Table
+) -> tuple[Tensor, Tensor, Tensor]:
+    table, cache = _on(k_cache.device, table), describe_pool(k_cache, v_cache, table, cache_format)
     facts = (table.max_kv_tokens, table.form, table.run, cache.pages, cache.page_size)
-    slots, starts = once_a_trace(_tensors(table), facts, lambda: gather_indices(k_cache, v_cache, table))
-    return *gather_rows(k_cache, v_cache, slots, starts), starts
+    slots, starts = once_a_trace(
+        _tensors(table), facts, lambda: gather_indices(k_cache, v_cache, cache_format, table)
+    )
+    return *gather_rows(k_cache, v_cache, cache_format, slots, starts), starts
 
 
 @operator()
-def gather_indices(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Tensor]:
+def gather_indices(
+    k_cache: Tensor, v_cache: Tensor | None, cache_format: str, table: Table
+) -> tuple[Tensor, Tensor]:
     """Of the caches, only shapes are used."""
-    cache, device = describe_pool(k_cache, v_cache, table), k_cache.device
+    cache, device = describe_pool(k_cache, v_cache, table, cache_format), k_cache.device
     with made_current(device):
         if device.type == "cpu" or (env.checks_tables() and not is_capturing(current_stream(device))):
             check_table(table, None, cache, None)
@@ -152,8 +159,8 @@ def gather_indices(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tup
 
 
 @gather_indices.fake
-def _(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Tensor]:
-    rows = _bound(table, describe_pool(k_cache, v_cache, table)) + table.requests
+def _(k_cache: Tensor, v_cache: Tensor | None, cache_format: str, table: Table) -> tuple[Tensor, Tensor]:
+    rows = _bound(table, describe_pool(k_cache, v_cache, table, cache_format)) + table.requests
     return k_cache.new_empty(rows, dtype=torch.int32), k_cache.new_empty(
         table.requests + 1, dtype=torch.int32
     )
@@ -161,19 +168,21 @@ def _(k_cache: Tensor, v_cache: Tensor | None, table: Table) -> tuple[Tensor, Te
 
 @operator()
 def gather_rows(
-    k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, starts: Tensor
+    k_cache: Tensor, v_cache: Tensor | None, cache_format: str, slots: Tensor, starts: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Without `v_cache`, V is empty."""
-    cache = describe_pool(k_cache, v_cache, None)
+    cache = describe_pool(k_cache, v_cache, None, cache_format)
     with made_current(k_cache.device):
-        k, v = copy_rows(cache, k_cache, v_cache, Indices(slots, starts), cache.dtype)
+        k, v = copy_rows(cache, k_cache, v_cache, Indices(slots, starts), dtype_of_copy(cache))
     return k, k.new_empty(0) if v is None else v
 
 
 @gather_rows.fake
-def _(k_cache: Tensor, v_cache: Tensor | None, slots: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    cache = describe_pool(k_cache, v_cache, None)
-    k, v = empty_rows(cache, k_cache, v_cache, slots.shape[0], cache.dtype)
+def _(
+    k_cache: Tensor, v_cache: Tensor | None, cache_format: str, slots: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    cache = describe_pool(k_cache, v_cache, None, cache_format)
+    k, v = empty_rows(cache, k_cache, v_cache, slots.shape[0], dtype_of_copy(cache))
     return k, k.new_empty(0) if v is None else v
 
 
@@ -190,12 +199,13 @@ def write_kv(
     v_number: float | None,
     k_computed: Tensor | None,
     v_computed: Tensor | None,
+    cache_format: str,
 ) -> None:
     if k_computed is None:
         scales = _SCALE.from_operator(k_scale, k_number), _SCALE.from_operator(v_scale, v_number)
-        store(k, v, k_cache, v_cache, slots, *scales, False)
+        store(k, v, k_cache, v_cache, slots, *scales, False, cache_format)
     else:
-        store(k, v, k_cache, v_cache, slots, k_computed, v_computed, True)
+        store(k, v, k_cache, v_cache, slots, k_computed, v_computed, True, cache_format)
 
 
 @operator()

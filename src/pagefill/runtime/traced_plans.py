@@ -38,6 +38,8 @@ def traced_setting(problem: Problem, backend: str, path: str) -> Setting:
         v_strides=Strides(*map(_example, cache.v_strides)),
     )
     problem = problem._replace(cache=cache, q_heads=int(problem.q_heads), run=int(problem.run))
+    if problem.key_count is not None:
+        problem = problem._replace(key_count=int(problem.key_count))
     # A guess from shapes alone, so that a plan's maker and its users agree on what it was made for.
     latent = cache.may_be_latent and cache.head_size > max(cache.value_size, 256)
     problem = problem._replace(alignment=VECTOR_BYTES, out_alignment=VECTOR_BYTES, latent=latent)
@@ -54,7 +56,9 @@ def empty_plans(setting: Setting, table: Table, tokens: int) -> Plans:
     bound = key_bound(table, problem.cache)
     if setting.path != "gather":
         sizes[0] = setting.direct.planner.size(table, tokens)
-    if setting.path == "gather" or (setting.path == "auto" and problem.device.type != "cpu"):
+    if setting.path == "gather" or (
+        setting.path == "auto" and problem.device.type != "cpu" and problem.key_count is None
+    ):
         sizes[1] = setting.gathered(_example(0 if bound is None else bound)).planner.size(table, tokens)
         if bound is not None:  # with a larger one, "auto" does not gather
             most = bound if setting.path == "gather" else torch.sym_min(bound, MAX_KEYS_PER_TOKEN * tokens)

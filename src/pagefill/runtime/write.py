@@ -14,6 +14,7 @@ from pagefill.runtime.gather_indices import kernels_for
 from pagefill.spec import limits, memory
 from pagefill.spec.cache import Cache
 from pagefill.spec.memory import Types
+from pagefill.spec.packed import require_aligned
 from pagefill.spec.scales import Scale
 from pagefill.spec.table import as_integers
 from pagefill.spec.write import describe_write
@@ -43,6 +44,7 @@ def store(
     k_scale: Scale | None,
     v_scale: Scale | None,
     compute: bool,
+    cache_format: str = "",
     types: Types | None = None,
 ) -> None:
     """`write_kv` on real tensors. This runs for every layer, and is written for speed.
@@ -51,7 +53,7 @@ def store(
     """
     if not isinstance(slots, Tensor):
         slots = as_integers("slots", slots, ["tokens"])
-    call = k, v, k_cache, v_cache, slots, k_scale, v_scale, compute
+    call = k, v, k_cache, v_cache, slots, k_scale, v_scale, compute, cache_format
     types = types or memory.eager_types(k_scale, v_scale, compute, *call[:5])
     cache, run, (k_number, v_number), extents = signature.recall(_writes, _signature, _check, (*call, types))
     stream = stream_of(k.get_device())
@@ -90,10 +92,12 @@ def _check(k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor | None,
     _require_own_memory(k, v, k_cache, v_cache, *rest)
     k_side, v_side = (side and side._replace(scale=_in_fp32(side.scale)) for side in given)
     assert k_side is not None
+    if cache.packed is not None:
+        require_aligned(k_cache)
     sides = [k_side, v_side or k_side]
     step, token = map(max, zip(*(memory.token_extents(side.new) for side in sides), strict=True))
     bounds = [side.cache.data_ptr() + at for side in sides for at in (0, memory.extent(side.cache))]
-    run = kernels_for(k.device).writer(cache, k_side, v_side, rest[-1])
+    run = kernels_for(k.device).writer(cache, k_side, v_side, rest[3])
     scales = [_GIVEN if isinstance(side.scale, Tensor) else side.scale for side in sides]
     return _Write(cache, run, scales, (step, token, *bounds))
 
@@ -107,7 +111,7 @@ def _signature(
         _of_side(k, k_cache, tokens),
         None if v is None and v_cache is None else _of_side(v, v_cache, tokens),
         slots.dtype, slots.device, slots.layout, tokens * k.shape[1] <= limits.MAX_TOKENS or (tokens,),
-        rest[3], signature.of_values(rest[:3], rest[3], k),
+        rest[3], rest[4], signature.of_values(rest[:3], rest[4], k),
     )  # fmt: skip
 
 
@@ -121,7 +125,7 @@ def _of_side(new: Any, cache: Any, tokens: int) -> signature.Signature:
 
 
 def _require_own_memory(*call: Any) -> None:
-    k, v, k_cache, v_cache, _, k_scale, v_scale, compute = call
+    k, v, k_cache, v_cache, _, k_scale, v_scale, compute, _ = call
     tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "k_scale": k_scale, "v_scale": v_scale}
     for name in ("k_cache", "v_cache", "k_scale", "v_scale")[: 4 if compute else 2]:
         if isinstance(target := tensors.pop(name), Tensor):

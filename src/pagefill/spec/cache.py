@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from pagefill.errors import PagefillError, refusal, require_tensor, shown
+from pagefill.spec.packed import FORMATS, PackedFormat
 
 Layout = Literal["slots", "paged", "vectorized"]
 
@@ -40,6 +41,14 @@ class Cache(NamedTuple):
     value_size: int
     k_strides: Strides
     v_strides: Strides
+    packed: PackedFormat | None = None
+    """If tokens are bytes of this format. The dtype is then that of its quantised values."""
+
+    @property
+    def order(self) -> str:
+        """The layout, as build keys and `pagefill warm` name it."""
+        formats = (name for name, packed in FORMATS.items() if packed == self.packed)
+        return next(formats, "vectorized" if self.layout == "vectorized" else "linear")
 
     @property
     def slots(self) -> int:
@@ -71,9 +80,11 @@ def require_elements(name: str, tensor: torch.Tensor) -> None:
         raise refusal(name, f"strided {list(tensor.stride())}", "a stride of 1 on the last axis")
 
 
-def describe_cache(k_cache: torch.Tensor, v_cache: torch.Tensor | None) -> Cache:
+def describe_cache(k_cache: torch.Tensor, v_cache: torch.Tensor | None, cache_format: str = "") -> Cache:
     """Check the pair and return its geometry. Without `v_cache`, V is described as K itself."""
     k = require_tensor("k_cache", k_cache)
+    if cache_format:
+        return _packed(k, FORMATS[cache_format])
     if k.dim() not in (3, 4, 5):
         raise refusal("k_cache", shown(k), _SHAPES)
     require_elements("k_cache", k)
@@ -100,6 +111,16 @@ def _linear(k: torch.Tensor, v: torch.Tensor) -> Cache:
     pages, page_size, heads = k.shape[0], k.shape[1] if paged else 1, k.shape[-2]
     layout: Layout = "paged" if paged else "slots"
     return Cache(layout, k.dtype, pages, page_size, heads, k.shape[-1], v.shape[-1], k_strides, v_strides)
+
+
+def _packed(data: torch.Tensor, packed: PackedFormat) -> Cache:
+    """`packed_view` has checked it."""
+    cache = _linear(data, data)
+    strides = Strides(*(step if step % VECTOR_BYTES == 0 else 0 for step in cache.k_strides))  # of lone rows
+    sizes = packed.quantised + packed.plain, packed.quantised
+    return Cache(
+        cache.layout, torch.float8_e4m3fn, cache.pages, cache.page_size, 1, *sizes, strides, strides, packed
+    )
 
 
 def _vectorized(k: torch.Tensor, v: torch.Tensor | None) -> Cache:

@@ -8,6 +8,7 @@ import torch
 
 from pagefill.errors import refusal, shown
 from pagefill.spec.cache import Cache
+from pagefill.spec.masking import FAR
 from pagefill.spec.table import ENTRIES_NAME, Table
 
 MAX_TOKENS = 2**24
@@ -53,6 +54,10 @@ def check_table_sizes(table: Table) -> None:
 def check_positions(tokens: int, page_size: int) -> None:
     _at_most("tokens", tokens, MAX_TOKENS, "tokens")
     _at_most("page_size", page_size, MAX_SLOTS, "tokens a page")
+
+
+def check_key_count(keys: int) -> None:
+    _at_most("key_indices", keys, FAR - 1, "keys a token")
 
 
 def check_parts(name: str, parts: int) -> None:

@@ -40,6 +40,8 @@ class Kind:
     leading: Literal["tokens", "requests", None] = None
     """What the first axis of that counts, if it changes from batch to batch."""
 
+    off: ClassVar[Any] = False
+    """The switch's value by default."""
     operator_types: ClassVar[tuple[Any, ...]]
     """Of the operators' arguments that carry it."""
 
@@ -47,13 +49,17 @@ class Kind:
         """The value in its plainest form. A tensor stays as it is."""
         raise NotImplementedError
 
-    def feature(self, name: str, options: Any, sizes: Sizes) -> bool | str:
+    def feature(self, name: str, options: Any, sizes: Sizes) -> int | str:
         """The switch's value."""
         value = getattr(options, name)
         return self.is_on(options) if self.is_on else isinstance(value, torch.Tensor) or bool(value)
 
     def example_for(self, feature: Any, sizes: Sizes) -> Any:
         return self.example if feature else self.default
+
+    def with_head_axis(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor, as kernels index it."""
+        return tensor
 
     def to_operator(self, value: Any) -> tuple[Any, ...]:
         return (value,)
@@ -131,6 +137,7 @@ class Tensor(Kind):
 class Scaling(Tensor):
     """A number, or a tensor that broadcasts to `shape`. Its switch is a ScaleKind."""
 
+    off = "number"
     operator_types = (torch.Tensor | None, float | None)
 
     def check(self, name: str, value: Any, sizes: Sizes) -> Scale:
@@ -144,6 +151,49 @@ class Scaling(Tensor):
 
     def from_operator(self, *values: Any) -> Any:
         return values[1] if values[0] is None else values[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyIndices(Tensor):
+    """None, or integers `[T, K]` or `[T, H, K]`. Kernels get them as int32."""
+
+    def check(self, name: str, value: Any, sizes: Sizes) -> Any:
+        if value is None:
+            return None
+        require_tensor(name, value, sizes.device)
+        tokens, heads = sizes.tokens, sizes.cache.heads
+        fits = value.dim() in (2, 3) and value.shape[:-1] == (tokens, heads)[: value.dim() - 1]
+        if not fits or value.dtype not in (torch.int32, torch.int64):
+            accepted = f"int32 or int64 slots of shape [{tokens}, keys] or [{tokens}, {heads}, keys]"
+            raise refusal(name, shown(value), accepted)
+        return value
+
+    def for_kernels(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype is torch.int32 else tensor.clamp(-1, 2**31 - 1).int()
+
+    def with_head_axis(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dim() == 3 else tensor[:, None]
+
+    def example_for(self, feature: Any, sizes: Sizes) -> Any:
+        return torch.zeros(sizes.tokens, 2, dtype=torch.int32, device=sizes.device) if feature else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecondPart(Tensor):
+    """Of `q`, with which spec/call.py checks it. Its switch is the size of the first part, or 0."""
+
+    def check(self, name: str, value: Any, sizes: Sizes) -> Any:
+        return value
+
+    def feature(self, name: str, options: Any, sizes: Sizes) -> int:
+        value = getattr(options, name)
+        return 0 if value is None else int(sizes.cache.head_size - value.shape[2])
+
+    def for_kernels(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def example_for(self, feature: Any, sizes: Sizes) -> Any:
+        return None
 
 
 def _has_shape(tensor: torch.Tensor, shape: Sequence[int]) -> bool:

@@ -13,7 +13,18 @@ import torch
 
 from pagefill.errors import require_choice
 from pagefill.spec.masking import FAR, check_count, check_window
-from pagefill.spec.option_kinds import Flag, Kind, Number, Plain, Scaling, Sizes, Tensor, make_tuple
+from pagefill.spec.option_kinds import (
+    Flag,
+    KeyIndices,
+    Kind,
+    Number,
+    Plain,
+    Scaling,
+    SecondPart,
+    Sizes,
+    Tensor,
+    make_tuple,
+)
 from pagefill.spec.scales import Scale
 
 BACKENDS = ("hopper", "triton", "cpu")
@@ -105,9 +116,19 @@ class Options(NamedTuple):
     ]
     k_scale: Annotated[Scale | None, Scaling(shape=_pool_shape, switch="k_scale", help="what it varies by")]
     v_scale: Annotated[Scale | None, Scaling(shape=_pool_shape, switch="v_scale", help="what it varies by")]
+    key_indices: Annotated[
+        torch.Tensor | None,
+        KeyIndices(leading="tokens", switch="key_indices", help="key_indices of any count"),
+    ]
     invariant: Annotated[bool, Flag(default=False, switch="invariant", help="invariant=True", example=True)]
     backend: Annotated[str, _choice(BACKENDS)]
     path: Annotated[str, _choice(PATHS)]
+    # These two are no keywords: `as_plain_tensors` takes them from `q` and the caches.
+    q_rest: Annotated[
+        torch.Tensor | None,
+        SecondPart(leading="tokens", switch="q_split", help="for q in two parts, the first's size"),
+    ]
+    cache_format: Annotated[str, Plain(default="", checker=lambda name, value: value, operator_types=(str,))]
 
 
 KINDS: dict[str, Kind] = {
@@ -117,7 +138,9 @@ DEFAULTS = Options(*(kind.default for kind in KINDS.values()))
 SWITCHES = {kind.switch: kind for kind in KINDS.values() if kind.switch}
 
 Features: Any = make_tuple(
-    "Features", SWITCHES, defaults=["number" if isinstance(k, Scaling) else False for k in SWITCHES.values()]
+    "Features",
+    SWITCHES,
+    defaults=[k.off for k in SWITCHES.values()],
 )
 """What the options make of the code: each switch's value. It is part of every build key."""
 

@@ -29,6 +29,8 @@ class Problem(NamedTuple):
     masking: Masking
     features: Any
     """A `Features`: what the options make of the code."""
+    key_count: int | None = None
+    """Of each token, with `key_indices`. The form is then "token_table", whatever the batch's."""
     latent: bool = False
     """Whether V is the leading channels of K, so that one copy serves both."""
     v_transposed: bool = False

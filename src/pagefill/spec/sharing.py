@@ -9,6 +9,7 @@ MAX_SHARING_BYTES = 2**26
 def why_no_sharing(problem: Problem) -> str | None:
     """For the direct path. None if the planner is to look."""
     reasons = {
+        "key_indices take the table's place": problem.key_count is not None,
         "the batch has no page table": problem.form == "varlen" or problem.cache.pages == 0,
         "invariant=True": problem.features.invariant,
         "a window lets requests see different keys": problem.masking.windowed,

@@ -45,6 +45,16 @@ class Table(NamedTuple):
     def requests(self) -> int:
         return self.cu_seqlens_q.shape[0] - 1
 
+    def signature(self) -> tuple[object, ...] | None:
+        """All that the host knows of it, short of addresses; or None if any of it is not on a GPU."""
+        parts: list[object] = [*self]
+        for index, field in enumerate(self):
+            if isinstance(field, torch.Tensor):
+                if (device := field.get_device()) < 0:
+                    return None
+                parts[index] = field.shape, field.stride(), field.dtype, device
+        return tuple(parts)
+
     def keys_per_entry(self, page_size: int) -> int:
         return page_size if self.form in ("block_table", "page_list") else 1
 
@@ -80,9 +90,13 @@ def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch
 
 
 def _fits(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
-    return tensor.dim() == len(shape) and all(
-        isinstance(wanted, str) or found == wanted for found, wanted in zip(tensor.shape, shape, strict=True)
-    )
+    sizes = tensor.shape
+    if len(sizes) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):
+        if not isinstance(wanted, str) and sizes[axis] != wanted:
+            return False
+    return True
 
 
 def as_flags(name: str, value: torch.Tensor | Sequence[bool]) -> torch.Tensor:

@@ -10,6 +10,7 @@ from pagefill.spec.batch import Batch
 from pagefill.spec.cache import VECTOR_BYTES, describe_cache, dtype_name
 from pagefill.spec.option_kinds import Sizes, make_tuple
 from pagefill.spec.options import KINDS, Features
+from pagefill.spec.packed import FORMATS, Packed, packed_view
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Table
 
@@ -47,7 +48,7 @@ class Layer(_Flags):  # type: ignore[misc]
             kv_dtype=None if kv_dtype == dtype else kv_dtype,
             out_dtype=None if out_dtype == dtype else out_dtype,
             page_size=cache.page_size,
-            layout="vectorized" if cache.layout == "vectorized" else "linear",
+            layout=cache.order,
             table=problem.form,
             run=problem.run,
             rule=problem.rule,
@@ -62,8 +63,11 @@ class Layer(_Flags):  # type: ignore[misc]
             f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in given
         )
 
-    def caches(self, pages: int, device: torch.device | str) -> tuple[torch.Tensor, torch.Tensor]:
+    def caches(self, pages: int, device: torch.device | str) -> tuple[Any, Any]:
         """Dense, and not filled."""
+        if self.layout in FORMATS:
+            shape = pages, self.page_size, self.kv_heads, FORMATS[self.layout].nbytes
+            return packed_view(torch.empty(shape, dtype=torch.uint8, device=device), self.layout)
         dtype: torch.dtype = getattr(torch, self.kv_dtype or self.dtype)
         heads, size, x = self.kv_heads, self.page_size, VECTOR_BYTES // dtype.itemsize
         d, dv = self.head_size, self.value_size or self.head_size
@@ -84,20 +88,35 @@ class Layer(_Flags):  # type: ignore[misc]
             raise refusal("--q-heads", self.q_heads, f"a multiple of --kv-heads, {self.kv_heads}")
         meta, tokens, dtype = torch.device("meta"), 2, getattr(torch, self.dtype)
         k, v = self.caches(max(self.run, 16), meta)
-        sizes = Sizes(meta, tokens, self.q_heads, 1, describe_cache(k, v))
+        q: Any = torch.empty(tokens, self.q_heads, self.head_size, dtype=dtype, device=meta)
+        if not 0 <= self.q_split < self.head_size:
+            raise refusal("--q-split", self.q_split, f"less than --head-size, {self.head_size}")
+        sizes = Sizes(
+            meta,
+            tokens,
+            self.q_heads,
+            1,
+            describe_cache(k.data, None, k.format) if isinstance(k, Packed) else describe_cache(k, v),
+        )
         out_dtype = getattr(torch, self.out_dtype or ("bfloat16" if dtype.itemsize == 1 else self.dtype))
         out_shape = (tokens, self.q_heads, sizes.cache.value_size)
         return {
-            "q": torch.empty(tokens, self.q_heads, self.head_size, dtype=dtype, device=meta),
+            "q": q.tensor_split([self.q_split], -1) if self.q_split else q,
             "k_cache": k,
             "v_cache": v,
             "batch": self._batch(tokens),
             "out": _empty(out_shape, out_dtype, meta, "--out-alignment", self.out_alignment),
-            **{n: o.example_for(getattr(self, o.switch), sizes) for n, o in KINDS.items() if o.switch},
+            **{
+                n: o.example_for(getattr(self, o.switch), sizes)
+                for n, o in KINDS.items()
+                if o.switch and n != "q_rest"
+            },
         }
 
-    def misaligned(self, q: torch.Tensor) -> torch.Tensor:
+    def misaligned(self, q: Any) -> Any:
         """Like `q`, but no better aligned than the flag says."""
+        if isinstance(q, tuple):
+            return tuple(map(self.misaligned, q))
         return _empty(tuple(q.shape), q.dtype, q.device, "", max(self.alignment or 16, q.itemsize))
 
     def _batch(self, tokens: int) -> Batch:

@@ -2,7 +2,7 @@
 
 import torch
 
-from pagefill.errors import PagefillError, refusal, require_flag, require_tensor, shown
+from pagefill.errors import PagefillError, error_about, refusal, require_flag, require_tensor, shown
 from pagefill.spec.cache import FP8, Cache, dtype_name, require_elements
 from pagefill.spec.call import describe_pool, require_storable
 from pagefill.spec.limits import check_rows
@@ -19,9 +19,20 @@ def describe_write(
     k_scale: Scale | None,
     v_scale: Scale | None,
     compute: bool,
+    cache_format: str = "",
 ) -> tuple[Cache, Written, Written | None]:
     as_integers("slots", slots, ["tokens"])
-    cache = describe_pool(k_cache, v_cache, None)
+    cache = describe_pool(k_cache, v_cache, None, cache_format)
+    for name, value in {
+        "v": v,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "compute_scales": compute or None,
+    }.items():
+        if cache_format and value is not None:
+            raise error_about(
+                name, "cannot go with a packed_view, whose V is part of K and has its own scales"
+            )
     check_rows("slots", slots.shape[0], cache.heads, cache.head_size)
     if not slots.is_cpu:
         require_tensor("slots", slots, k_cache.device)

@@ -16,7 +16,10 @@ def require_supported(problem: Problem) -> None:
 
 
 def kernel_for(problem: Problem, source: Problem) -> CpuKernel:
-    return CpuKernel(problem, CpuPlanner(source.cache.pages, source.cache.page_size, source.masking))
+    return CpuKernel(
+        problem,
+        CpuPlanner(source.cache.pages, source.cache.page_size, source.masking, source.key_count is not None),
+    )
 
 
 def transposes_v(problem: Problem) -> bool:

@@ -12,6 +12,7 @@ from pagefill.backends.cpu.softmax import Merger, Part, explicit, fused
 from pagefill.planner.host import CpuPlanner, read_plan
 from pagefill.planner.row_mask import RowMask, indices, pieces
 from pagefill.planner.validation import Request
+from pagefill.spec.batch_state import Stream
 from pagefill.spec.cache import dtype_name
 from pagefill.spec.option_kinds import Sizes
 from pagefill.spec.options import KINDS, Options, score_factor, switches_on
@@ -29,7 +30,7 @@ _TILES: dict[Method, tuple[int, int]] = {
 }
 # Where windows or rules cut through blocks, a shorter tile spends less on keys that few of its rows see.
 _MASKED_ROWS = 256
-_FUSABLE = {"not_causal", "window", "sink_logits", "q_scale", "k_scale", "v_scale"}
+_FUSABLE = {"not_causal", "window", "sink_logits", "q_scale", "k_scale", "v_scale", "q_split"}
 
 
 class CpuKernel:
@@ -54,14 +55,18 @@ class CpuKernel:
             f"{cache.layout} page={cache.page_size} {problem.form}"
         )
 
-    def bind(self, table: Table, tokens: int, plan: torch.Tensor) -> Callable[[Operands], None]:
+    def bind(self, table: Table, plan: torch.Tensor, stream: Stream) -> Callable[[Operands], None]:
         return functools.partial(self.run, table, plan)
 
     @torch.inference_mode()  # `out` may have been made in that mode
     def run(self, table: Table, plan: torch.Tensor, operands: Operands) -> None:
         layer, end = _Layer(self, operands, table), 0
         with torch.autocast("cpu", enabled=False):
-            for request in read_plan(plan):
+            if self.problem.key_count is not None:
+                end = int(plan)
+                for token in range(end):
+                    layer.finish(slice(token, token + 1), layer.indexed_parts(token))
+            for request in read_plan(plan) if self.problem.key_count is None else ():
                 row_mask = request.row_mask(table, self.problem.masking)
                 for rows in pieces(range(request.q_len), self.rows):
                     layer.attend(request, row_mask, rows)
@@ -78,7 +83,10 @@ class _Layer:
         self._heads = (cache.heads, kernel.problem.group)
         problem = kernel.problem
         sizes = Sizes(problem.device, len(operands.q), problem.q_heads, table.requests, cache)
-        tensors = {name: spread(x, KINDS[name].shape(sizes)) for name, x in operands.tensors.items()}
+        tensors = {
+            name: spread(x, shape) if (shape := KINDS[name].shape(sizes)) else x
+            for name, x in operands.tensors.items()
+        }
         options: Options = operands.options._replace(**tensors)  # type: ignore[arg-type]
         # Scales that are numbers are multiplied first, since q times one alone may overflow.
         self._options = options._replace(scale=score_factor(options))
@@ -93,7 +101,9 @@ class _Layer:
     def attend(self, request: Request, row_mask: RowMask, rows: range) -> None:
         tokens = slice(request.q_start + rows.start, request.q_start + rows.stop)
         walk = self._fixed_parts if self._kernel.method == "invariant" else self._parts
-        parts = walk(tokens, request, row_mask, rows)
+        self.finish(tokens, walk(tokens, request, row_mask, rows))
+
+    def finish(self, tokens: slice, parts: Iterator[Part]) -> None:
         first = next(parts, None)
         if first is None:
             return self.store(tokens, None)
@@ -105,7 +115,7 @@ class _Layer:
             merger.add(Part(sinks.new_zeros(()), sinks))
         result = merger.result()
         if self._kernel.method == "invariant":
-            result = Part(*(x[:, :, : len(rows)] for x in result))
+            result = Part(*(x[:, :, : tokens.stop - tokens.start] for x in result))
         self.store(tokens, result)
 
     def store(self, tokens: slice, result: Part | None) -> None:
@@ -123,6 +133,8 @@ class _Layer:
     def _queries(self, tokens: slice, dtype: torch.dtype) -> torch.Tensor:
         """Real values `[H, group, rows, D]`."""
         q, scale = self._operands.q[tokens].to(dtype), self._options.q_scale
+        if self._options.q_rest is not None:
+            q = torch.cat([q, self._options.q_rest[tokens].to(dtype)], -1)
         if isinstance(scale, torch.Tensor):
             q = q * scale[tokens].unsqueeze(-1)
         by_head: torch.Tensor = q.unflatten(1, self._heads).permute(1, 2, 0, 3)
@@ -167,6 +179,22 @@ class _Layer:
             spare = (0, width - len(keys), 0, spare_rows)
             visible, bias = pad(visible, spare), None if bias is None else pad(bias, spare)
             yield explicit(q, k, v, self._options, bias, visible)
+
+    def indexed_parts(self, token: int) -> Iterator[Part]:
+        """Blocks of a token's `key_indices`. Where there is no key, another is read and then left out."""
+        assert self._options.key_indices is not None
+        q, heads = self._queries(slice(token, token + 1), torch.float32), indices(range(self._cache.heads))
+        for slots in torch.atleast_2d(self._options.key_indices[token]).long().split(self._kernel.keys, 1):
+            if (visible := slots >= 0).any():
+                place = slots.where(visible, slots.max()).flatten()
+                page, row = place // self._cache.page_size, place % self._cache.page_size
+                k, v = (
+                    pool.read(page, row, q.dtype)
+                    .unflatten(1, slots.shape)[heads, heads % len(slots)]
+                    .where(visible[..., None], 0)
+                    for pool in (self._k, self._v)
+                )
+                yield explicit(q, k, v, self._options, None, visible[:, None, None])
 
     def _read(
         self, request: Request, keys: range, columns: torch.Tensor | None, dtype: torch.dtype

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from pagefill.kv.on_cpu import unpack
 from pagefill.spec.cache import VECTOR_BYTES, Cache
 from pagefill.spec.scales import Scale
 
@@ -33,6 +34,10 @@ class Pool:
         else:
             steps = self._head_starts + (page * self._page_step + row * self._row_step)
             stored = self._rows.index_select(0, steps.flatten()).view(*steps.shape, -1)
+        if self._cache.packed is not None:
+            return unpack(stored, self._cache.packed)[
+                ..., : self._cache.value_size if self._values else None
+            ].to(dtype)
         real = stored if stored.dtype == dtype else stored.view(self._cache.dtype).to(dtype)
         if isinstance(self._scale, torch.Tensor):
             return real * self._scale[page, row].T.unsqueeze(-1)

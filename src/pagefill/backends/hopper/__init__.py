@@ -45,6 +45,8 @@ def require_supported(problem: Problem) -> None:
     for name, size, most in sizes:
         if size % 8 or size > most:
             raise refusal(name, f"of head size {size}", f"a multiple of 8 up to {most} {here}")
+    if problem.features.q_split * problem.q_dtype.itemsize % 16:
+        raise refusal("q[0]", f"of size {problem.features.q_split}", f"a multiple of 16 bytes {here}")
     for name, alignment in ("q, k_cache or v_cache", problem.alignment), ("out", problem.out_alignment):
         if alignment < 8:
             raise refusal(name, f"aligned to {alignment} bytes", f"every row at a multiple of 8 bytes {here}")

@@ -33,7 +33,7 @@ class MapSteps(Struct):
 _MAPS = dict.fromkeys(("k_map", "v_map"), Annotated[Any, ctypes.c_ubyte * 128, "TensorMap"])
 Arguments = make_struct(
     "Arguments",
-    _MAPS | fields(Args) | dict.fromkeys(("k_steps", "v_steps"), MapSteps) | {"prefetched_tiles": U32},
+    _MAPS | fields(Args) | dict.fromkeys(("k_steps", "v_steps"), MapSteps),
 )
 
 
@@ -57,6 +57,9 @@ class Build(NamedTuple):
     adjacent_keys: bool
     """Whether each 16 bytes of a vectorized V can be copied at once."""
     v_transposed: bool
+    packed_channels: int
+    """Those of a packed cache that are quantised; 0 for another cache."""
+    scale_block: int
     alignment: int
 
     rule: Rule
@@ -116,6 +119,8 @@ def _describe_build(problem: Problem, tiling: Tiling, boxes: TmaLoads | None) ->
         box=boxes.keys if boxes else 0,
         adjacent_keys=vectorized and chunks_are_whole and problem.alignment >= VECTOR_BYTES,
         v_transposed=problem.v_transposed,
+        packed_channels=cache.packed.quantised if cache.packed else 0,
+        scale_block=cache.packed.block if cache.packed else 1,
         alignment=problem.alignment,
         rule=problem.rule,
         features=problem.features,

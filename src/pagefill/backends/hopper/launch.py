@@ -7,10 +7,8 @@ from pagefill.backends.gpu import GpuKernel, Units
 from pagefill.backends.hopper.build import Arguments, Build, choose_build
 from pagefill.backends.hopper.tiling import SHARED_BYTES
 from pagefill.jit import driver, recording, store
-from pagefill.planner.layout import Layout
+from pagefill.planner.layout import PlanNotes
 from pagefill.spec.problem import Operands, Problem
-
-PREFETCHED_TILES = 1
 
 
 class HopperKernel(GpuKernel):
@@ -35,17 +33,16 @@ class HopperKernel(GpuKernel):
                 driver.tensor_map(a.v.data, tma.v.shape),
             )
             a.k_steps, a.v_steps = tma.k.steps, tma.v.steps
-        a.prefetched_tiles = PREFETCHED_TILES
         return a
 
-    def launch(self, device: int, a: Any, layout: Layout, plan_is_ready: bool) -> None:
+    def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
         if device < 0:
             make = functools.partial(store.build, self._build.program())
             recording.required().jobs[self._build] = recording.Job(self.build, make, is_attention=True)
             return
         if self._function is None:
             self._function = _load(self._build, device)
-        self._function(self.planner.workers, a, plan_is_ready)  # it reads the plan before it waits
+        self._function(self.planner.workers, a, plan.is_ready)  # it reads the plan before it waits
 
 
 @functools.cache

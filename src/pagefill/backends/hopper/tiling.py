@@ -58,7 +58,7 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     own_width = width // 2 if shared_rows else width
     fp8_loop = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.features.v_scale == "token")
     wide_loop = shared_rows and not fp8_loop
-    latent = wide_loop and problem.latent
+    latent = wide_loop and (problem.latent or cache.packed is not None)
     widens = cache.dtype.itemsize < q_bytes
     plain = not (_metadata_words(problem) or problem.features.alibi or problem.rule in ("mask", "tree_mask"))
     budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
@@ -107,21 +107,25 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
 
 
 def _metadata_words(problem: Problem) -> int:
-    """The words of smem.cuh's KeyMetadata for each key: scales and a position."""
+    """The words of smem.cuh's KeyMetadata for each key: scales, a position and a bias."""
     positions = problem.features.alibi and problem.rule == "tree_mask"
-    return [problem.features.k_scale, problem.features.v_scale].count("token") + int(positions)
+    return (
+        [problem.features.k_scale, problem.features.v_scale].count("token")
+        + int(positions)
+        + int(problem.features.key_indices)
+    )
 
 
 def _stages(problem: Problem, rows: int, keys: int, width: int, wide_loop: bool) -> int:
     """How many stages of K and V fit beside the rest of smem.cuh."""
-    head_size = problem.cache.head_size
+    head_size, packed = problem.cache.head_size, problem.cache.packed
     q_bytes, kv_bytes = problem.q_dtype.itemsize, problem.cache.dtype.itemsize
 
     def tile(count: int, row_bytes: int) -> int:
         return count * round_up(row_bytes, 128)
 
     double_buffered = _metadata_words(problem) * keys * 4
-    double_buffered += tile(keys, head_size) if kv_bytes < q_bytes else 0
+    double_buffered += tile(keys, packed.nbytes if packed else head_size) if kv_bytes < q_bytes else 0
     double_buffered += tile(keys, width) if kv_bytes == 1 and not problem.v_transposed else 0
     free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * double_buffered
     free -= wide_loop * 128 * (keys + 8)

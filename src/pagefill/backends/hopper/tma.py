@@ -40,7 +40,7 @@ def choose_tma_loads(problem: Problem, tiling: Tiling) -> TmaLoads | None:
     cache, size = problem.cache, problem.cache.dtype.itemsize
     keys = math.gcd(problem.adjacent_keys, tiling.tile_keys)
     grain = VECTOR_BYTES // size if cache.layout == "vectorized" else 8
-    if keys % grain or problem.alignment < VECTOR_BYTES or cache.pages == 0:
+    if keys % grain or problem.alignment < VECTOR_BYTES or cache.pages == 0 or cache.packed:
         return None
     k_bytes, v_bytes, width = cache.head_size * size, cache.value_size * size, tiling.value_width
     if cache.layout == "vectorized":

@@ -44,6 +44,9 @@ class Build(NamedTuple):
     page_size: int
     grain: int
     """Aligned runs of this many keys lie one row apart, and so share a look-up. It divides `tile_keys`."""
+    packed_channels: int
+    """Those of a packed cache that are quantised; 0 for another cache."""
+    scale_block: int
     vector: int
     """The cache's elements in 16 bytes."""
     index_type: tl.dtype
@@ -117,6 +120,8 @@ def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
         vectorized=cache.layout == "vectorized",
         page_size=cache.page_size,
         grain=math.gcd(problem.adjacent_keys, tiling.tile_keys),
+        packed_channels=cache.packed.quantised if cache.packed else 0,
+        scale_block=cache.packed.block if cache.packed else 1,
         vector=VECTOR_BYTES // cache.dtype.itemsize,
         index_type=tl.int64 if _reach(problem, tiling) >= 2**31 else tl.uint32,
         alignment=problem.alignment,

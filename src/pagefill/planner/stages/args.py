@@ -82,7 +82,7 @@ class Build(NamedTuple):
     """The entries of a run that are compared at once; 1 if runs are of 1."""
     workers: int = 256
     # What a program takes at a time:
-    block: int = 512
+    block: int = 256
     cells: int = 2048
     tokens: int = 32
     words: int = 64

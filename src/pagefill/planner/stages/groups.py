@@ -114,12 +114,13 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
     has_mate = tl.zeros([B.block], tl.int1)
     for first in range(0, a.layout.requests, B.block):
         b = first + tl.arange(0, B.block)
-        real, leader = b < a.layout.requests, b
+        real, firsts = b < a.layout.requests, tl.full([16, B.block], FAR, tl.int32)
         mine = tl.load(wide(member_at(a, b) + MEMBER.PROBE), real)
         for others in range(0, tl.minimum(first + B.block, a.layout.requests), 16):
             other = tl.minimum(others + tl.arange(0, 16), a.layout.requests - 1)[:, None]
             same = tl.load(wide(member_at(a, other) + MEMBER.PROBE)) == mine[None, :]
-            leader = tl.minimum(leader, tl.min(tl.where(same, other, FAR), 0))
+            firsts = tl.where(same, tl.minimum(firsts, other), firsts)
+        leader = tl.min(firsts, 0)
         tl.store(member_at(a, b) + MEMBER.LEADER, leader, real)
         has_mate |= real & (leader < b)
     return anywhere(has_mate)
@@ -129,7 +130,7 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
 def compare_entries(a: Args, B: tl.constexpr) -> None:
     """How far each request agrees with its leader. Kernels read only an entry's low word, so that counts."""
     ROWS: tl.constexpr = 16
-    COLUMNS: tl.constexpr = B.block // 2
+    COLUMNS: tl.constexpr = B.block
     entries = a.table.entries
     for first in range(0, a.layout.requests, ROWS):
         b = tl.minimum(first + tl.arange(0, ROWS), a.layout.requests - 1)
@@ -156,19 +157,22 @@ def survey_mates(a: Args, b: tl.tensor, PROBE: tl.constexpr) -> Mates:
     real = b < a.layout.requests
     mine = tl.load(wide(member_at(a, b) + PROBE), real)
     my_common = tl.load(member_at(a, b) + MEMBER.COMMON, real)
-    count, further, common, tokens, before = b * 0, b * 0, b * 0 + FAR, b * 0, b * 0
+    count = tl.zeros([8, b.shape[0]], tl.int32)
+    further, common, tokens, before = count, count + FAR, count, count
     for others in range(0, a.layout.requests, 8):
         other = others + tl.arange(0, 8)[:, None]
         exists = other < a.layout.requests
         mate = exists & (tl.load(wide(member_at(a, other) + PROBE), exists) == mine[None, :])
         their_common = tl.load(member_at(a, other) + MEMBER.COMMON, exists)
         their_tokens = tl.where(mate, tl.load(request_at(a, other) + REQUEST.Q_LEN, exists), 0)
-        count += tl.sum(mate.to(tl.int32), 0)
-        further += tl.sum((mate & (their_common > my_common[None, :])).to(tl.int32), 0)
-        common = tl.minimum(common, tl.min(tl.where(mate, their_common, FAR), 0))
-        tokens += tl.sum(their_tokens, 0)
-        before += tl.sum(tl.where(other < b[None, :], their_tokens, 0), 0)
-    return Mates(count, further, common, tokens, before)
+        count += mate.to(tl.int32)
+        further += (mate & (their_common > my_common[None, :])).to(tl.int32)
+        common = tl.where(mate, tl.minimum(common, their_common), common)
+        tokens += their_tokens
+        before += tl.where(other < b[None, :], their_tokens, 0)
+    return Mates(
+        tl.sum(count, 0), tl.sum(further, 0), tl.min(common, 0), tl.sum(tokens, 0), tl.sum(before, 0)
+    )
 
 
 @jit

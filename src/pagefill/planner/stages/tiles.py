@@ -131,10 +131,11 @@ def sort_tiles(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
     ranking = words_at(a, a.layout.ranking_at)
     for first in range(0, tiles, B.block):
         tile = first + tl.arange(0, B.block)
-        mine, place = tl.load(ranking + tile, tile < tiles), tl.zeros([B.block], tl.int32)
+        mine, before = tl.load(ranking + tile, tile < tiles), tl.zeros([16, B.block], tl.int32)
         for others in range(0, tiles, 16):
             other = others + tl.arange(0, 16)[:, None]
             theirs = tl.load(ranking + other, other < tiles, other=-FAR - 1)
-            place += tl.sum((theirs + (other < tile[None, :]).to(tl.int32) > mine[None, :]).to(tl.int32), 0)
+            before += (theirs + (other < tile[None, :]).to(tl.int32) > mine[None, :]).to(tl.int32)
+        place = tl.sum(before, 0)
         tl.store(pointer(a.sorted, tl.int32, 4) + place, mine, tile < tiles)
         tl.store(pointer(a.order, tl.int64, 8) + place, tile, tile < tiles)

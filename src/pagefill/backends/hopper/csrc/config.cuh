@@ -12,6 +12,10 @@ constexpr int KEYS_PER_CHUNK = 16 / KV_BYTES;
 constexpr int QK_STEPS = ceil_div(HEAD_SIZE * Q_BYTES, 32);
 constexpr int PV_STEPS = TILE_KEYS * Q_BYTES / 32;
 
+// A packed token is its quantised channels, their scales, and its other channels in 16 bits.
+constexpr int PLAIN_AT = PACKED_CHANNELS + PACKED_CHANNELS / SCALE_BLOCK * 4;
+constexpr int KEY_BYTES = PACKED_CHANNELS ? PLAIN_AT + (HEAD_SIZE - PACKED_CHANNELS) * 2 : HEAD_SIZE * KV_BYTES;
+
 // One warpgroup loads and the others attend. Each of those takes 64 rows, unless O is too wide for one's registers:
 // then two take the same rows, and half of the columns each.
 // Widening an FP8 cache takes as long as attending to it, so it has a warpgroup of its own.
@@ -35,7 +39,7 @@ constexpr bool MAX_ALWAYS_MOVES = ALIBI;  // its bias rises from tile to tile
 
 constexpr bool K_SCALE_PER_KEY = K_SCALE == TOKEN, V_SCALE_PER_KEY = V_SCALE == TOKEN;
 constexpr bool POSITION_PER_KEY = ALIBI && RULE == TREE_MASK;
-constexpr bool HAS_METADATA = K_SCALE_PER_KEY || V_SCALE_PER_KEY || POSITION_PER_KEY;
+constexpr bool HAS_METADATA = K_SCALE_PER_KEY || V_SCALE_PER_KEY || POSITION_PER_KEY || KEY_INDICES;
 
 // With FP8 wgmma, each consumer's columns of V are followed by this many columns of ones, so that P V also gives
 // the row sum. A P that carries V's scales cannot give it.

@@ -59,7 +59,9 @@ struct Consumer {
   DEVICE void modify_scores(float (&s)[N], const TileIterator& iter, bool unmasked) const {
     if constexpr (HAS_METADATA) metadata.wait_full();
     scores.apply(a, s, iter.first_key(), metadata.tile());
-    if (!unmasked) apply_mask(a, s, item(), id, iter.first_key());
+    if constexpr (KEY_INDICES)
+      combine_columns(s, metadata.tile() + KeyMetadata::BIASES, [](float score, float bias) { return score + bias; });
+    else if (!unmasked) apply_mask(a, s, item(), id, iter.first_key());
   }
 
   // Rounds P from fp32 into `p`, with any scales of V. Returns this thread's share of the tile's row sum.

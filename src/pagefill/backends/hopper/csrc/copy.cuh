@@ -20,8 +20,9 @@ struct WarpRows {
 using WarpKeys =
     WarpRows<TILE_KEYS, BOX ? gcd(BOX, TILE_KEYS > 64 ? 32 : 16) : VECTORIZED || V_TRANSPOSED ? KEYS_PER_CHUNK : 8>;
 
-// Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row.
-template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16>
+// Rows of ROW_BYTES whose chunks lie CHUNK_STRIDE bytes apart. Adjacent lanes take 128 bytes of a row. The
+// first SKIPPED bytes are left alone.
+template <class Tile, class Rows, int ROW_BYTES, int CHUNK_STRIDE = 16, int SKIPPED = 0>
 DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
   constexpr int PIECE = ALIGNMENT >= 16 && ROW_BYTES % 16 == 0 ? 16 : 8, LANES = 128 / PIECE;
   constexpr int AT_ONCE = 32 / LANES;  // rows
@@ -37,8 +38,8 @@ DEVICE void copy_rows(u32 tile, const char* data, i64 my_offset) {
     UNROLL for (int i = 0; i < 8; i += AT_ONCE) {
       const i64 offset = __shfl_sync(ALL_LANES, my_offset, 8 * octet + i + my_row);
       const char* from = data + offset;
-      UNROLL for (int slab = 0; slab * 128 < ROW_BYTES; slab++)
-        if (slab * 128 + byte < ROW_BYTES)
+      UNROLL for (int slab = SKIPPED / 128; slab * 128 < ROW_BYTES; slab++)
+        if (SKIPPED <= int(slab * 128 + byte) && slab * 128 + byte < ROW_BYTES)
           cp_async<PIECE>(to[i / AT_ONCE] + octet * Tile::OCTET + slab * 1024,
                           from + slab * 8ll * CHUNK_STRIDE, offset >= 0);
     }

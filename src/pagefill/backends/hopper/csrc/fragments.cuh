@@ -66,16 +66,17 @@ DEVICE void scale_rows(float (&d)[N], PerRow factor) {
   UNROLL for (int i = 0; i < N; i++) d[i] *= factor[row_of(i)];
 }
 
-// By factors in shared memory, one a key.
+// s = combine(s, the key's number), for numbers in shared memory.
+template <int N, class Combine>
+DEVICE void combine_columns(float (&s)[N], u32 numbers, Combine combine) {
+  UNROLL for (int i = 0; i < N; i += 4) {
+    const float2 number = in_shared<float2>(numbers + (column_of(i) + my_column()) * 4);
+    UNROLL for (int j = 0; j < 4; j++) s[i + j] = combine(s[i + j], j % 2 ? number.y : number.x);
+  }
+}
 template <int N>
 DEVICE void scale_columns(float (&s)[N], u32 factors) {
-  UNROLL for (int i = 0; i < N; i += 4) {
-    const float2 factor = in_shared<float2>(factors + (column_of(i) + my_column()) * 4);
-    s[i] *= factor.x;
-    s[i + 1] *= factor.y;
-    s[i + 2] *= factor.x;
-    s[i + 3] *= factor.y;
-  }
+  combine_columns(s, factors, [](float score, float factor) { return score * factor; });
 }
 
 // Which score gives byte j of register i of an FP8 P. convert.cuh puts V's keys in the same order.

@@ -16,9 +16,12 @@ struct Keys {
   }
   static DEVICE void copy(const Args& a, u32 tile, const KeyLocation& location) {
     const i64 offset = location.offset(a.k, location.page(a), location.row() * (VECTORIZED ? 16 : a.k.row));
-    copy_rows<Stored, WarpKeys, HEAD_SIZE * KV_BYTES, VECTORIZED ? PAGE_SIZE * 16 : 16>(tile, a.k.data, offset);
+    copy_rows<Stored, WarpKeys, KEY_BYTES, VECTORIZED ? PAGE_SIZE * 16 : 16>(tile, a.k.data, offset);
   }
-  static DEVICE void convert(u32 from, u32 to) { widen<Stored, KeyTile>(from, to); }
+  static DEVICE void convert(u32 from, u32 to) {
+    if constexpr (PACKED_CHANNELS) unpack<Stored, KeyTile>(from, to);
+    else widen<Stored, KeyTile>(from, to);
+  }
 };
 
 struct Values {

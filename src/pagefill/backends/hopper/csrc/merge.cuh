@@ -48,24 +48,39 @@ DEVICE MergeShare note_finish(const Args& a) {
   return {index, min(wanted, busy - arrivals.early())};
 }
 
+// What the merge needs of the plan, taken before the wait, which empties L1. The first merges are copied to the
+// queries' stage, which is free by then.
+struct Merges {
+  static constexpr u32 COPIED = 128;
+  u32 tiles, tile_rows, rows;
+  const Merge* all;
+  const u32* sources;
+
+  DEVICE explicit Merges(const Plan& plan)
+      : tiles(plan.merges), tile_rows(tiles * plan.merge_rows), rows(tile_rows + plan.row_merges),
+        all(&plan.merge(0)), sources(plan.sources()) {}
+
+  static DEVICE Merge* copies() { return &in_shared<Merge>(QueryRing().tile()); }
+  DEVICE void copy_first(u32 number) const {
+    if (number < min(tiles, COPIED)) copies()[number] = all[number];
+  }
+};
+
 // The rows that are merged: those of the split tiles, row by row, and then those that have a merge of their own.
 struct MergedRow {
   Merge merge;
   u32 row_in_tile;
   bool of_tile;
 
-  static DEVICE u32 of_tiles(const Plan& plan) { return __ldg(&plan.merges) * __ldg(&plan.merge_rows); }
-  static DEVICE u32 count(const Plan& plan) { return of_tiles(plan) + __ldg(&plan.row_merges); }
-
-  DEVICE MergedRow(const Plan& plan, u32 index) {
-    const u32 tiles = __ldg(&plan.merges);
-    of_tile = index < of_tiles(plan);
-    row_in_tile = of_tile ? index / tiles : 0;
-    merge = plan.merge(of_tile ? index - row_in_tile * tiles : index - of_tiles(plan) + tiles);
+  DEVICE MergedRow(const Merges& merges, u32 index) {
+    of_tile = index < merges.tile_rows;
+    row_in_tile = of_tile ? index / merges.tiles : 0;
+    const u32 number = of_tile ? index - row_in_tile * merges.tiles : index - merges.tile_rows + merges.tiles;
+    merge = (of_tile && number < Merges::COPIED ? Merges::copies() : merges.all)[number];
   }
-  DEVICE u32 partial_row(const Plan& plan, int part) const {
+  DEVICE u32 partial_row(const Merges& merges, int part) const {
     const u32 number = merge.first_part + part;
-    return load_if(!of_tile && part < merge.parts, plan.sources() + number, number * TILE_ROWS + row_in_tile);
+    return load_if(!of_tile && part < merge.parts, merges.sources + number, number * TILE_ROWS + row_in_tile);
   }
 };
 
@@ -79,9 +94,9 @@ struct Merger {
   }
 
   // O = sum(exp(lse_i) O_i) / sum(exp(lse_i)) over the parts i, as an online softmax.
-  static DEVICE void run_task(const Args& a, u32 task) {
+  static DEVICE void run_task(const Args& a, const Merges& merges, u32 task) {
     const u32 head = task / TASKS_PER_ROW % a.kv_heads;
-    const MergedRow merged(a.plan(), task / TASKS_PER_ROW / a.kv_heads);
+    const MergedRow merged(merges, task / TASKS_PER_ROW / a.kv_heads);
     const Merge& merge = merged.merge;
     const Row row(merge, head, merged.row_in_tile);
     if (!row.real) return;
@@ -89,8 +104,10 @@ struct Merger {
     ROLLED for (int first = 0; first < merge.parts; first += BATCH) {
       float lse[BATCH], new_max = row_max;
       float4 partial[BATCH][CHUNKS] = {};
+      u32 rows[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) rows[i] = merged.partial_row(merges, first + i);
       UNROLL for (int i = 0; i < BATCH; i++) {
-        const i64 index = a.partial_index(merged.partial_row(a.plan(), first + i), head);
+        const i64 index = a.partial_index(rows[i], head);
         const bool exists = first + i < merge.parts;
         lse[i] = exists ? __ldcg(a.partial_lse + index) : minus_infinity();
         UNROLL for (int c = 0; c < CHUNKS; c++)
@@ -127,16 +144,18 @@ struct Merger {
   }
 
   // Warps are dealt across blocks, so that few rows still spread wide.
-  static DEVICE void run(const Args& a, u32 rows, MergeShare share) {
+  static DEVICE void run(const Args& a, const Merges& merges, u32 rows, MergeShare share) {
     u32 task = ((threadIdx.x - 128) / 32 * share.blocks + share.index) * 32 + lane();
-    ROLLED for (; task < rows * TASKS_PER_ROW; task += share.blocks * 128 * CONSUMERS) run_task(a, task);
+    ROLLED for (; task < rows * TASKS_PER_ROW; task += share.blocks * 128 * CONSUMERS) run_task(a, merges, task);
   }
 };
 
 // Run by a block's consumers after its last item. Few rows have many parts, and many rows few.
 DEVICE void merge_parts(const Args& a) {
-  const u32 rows = MergedRow::count(a.plan()) * a.kv_heads;
+  const Merges merges(a.plan());
+  const u32 rows = merges.rows * a.kv_heads;
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
+  merges.copy_first(threadIdx.x - 256);
   if (is_first_consumer_thread()) in_shared<MergeShare>(shared_base() + MERGE_SHARE) = note_finish(a);
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
   const MergeShare share = in_shared<MergeShare>(shared_base() + MERGE_SHARE);
@@ -144,7 +163,7 @@ DEVICE void merge_parts(const Args& a) {
 
   const bool counts = threadIdx.x == 128 * CONSUMERS + 127;  // whose warp is the last to get a task
   const int blocks_before = count_block(counts, a);
-  if (rows * (VALUE_SIZE / 4) <= share.blocks * 128 * CONSUMERS) Merger<1, 16>::run(a, rows, share);
-  else Merger<4, 4>::run(a, rows, share);
+  if (rows * (VALUE_SIZE / 4) <= share.blocks * 128 * CONSUMERS) Merger<1, 16>::run(a, merges, rows, share);
+  else Merger<4, 4>::run(a, merges, rows, share);
   reset_if_last(counts, a, blocks_before, share.blocks);
 }

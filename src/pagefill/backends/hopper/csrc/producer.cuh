@@ -10,7 +10,14 @@ DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
   ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
     const Row row = a.with_token(Row(item, item.head, first + Rows::mine()), item);
     const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
-    copy_rows<QueryTile, Rows, HEAD_SIZE * Q_BYTES>(ring.tile() + QueryTile::at(first, 0), a.q.data, offset);
+    const u32 tile = ring.tile() + QueryTile::at(first, 0);
+    copy_rows<QueryTile, Rows, (Q_SPLIT ? Q_SPLIT : HEAD_SIZE) * Q_BYTES>(tile, a.q.data, offset);
+    if constexpr (Q_SPLIT) {
+      const Numbers& rest = a.options.q_rest;
+      const char* data = reinterpret_cast<const char*>(rest.data) - Q_SPLIT * Q_BYTES;
+      const i64 rest_offset = row.real ? (row.token * rest.outer + row.q_head * rest.inner) * Q_BYTES : UNSEEN;
+      copy_rows<QueryTile, Rows, HEAD_SIZE * Q_BYTES, 16, Q_SPLIT * Q_BYTES>(tile, data, rest_offset);
+    }
   }
   arrive_after_cp_async(ring.full());
   ring.advance();
@@ -18,10 +25,14 @@ DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
 
 // This thread's key's share of the tile's KeyMetadata.
 struct MetadataOfKey {
-  float k_scale, v_scale;
+  float k_scale, v_scale, bias;
   int position;
 
-  DEVICE MetadataOfKey(const Args& a, const Item& item, const KeyLocation& location) {
+  DEVICE MetadataOfKey(const Args& a, Item& item, const KeyLocation& location) {
+    if constexpr (KEY_INDICES) {
+      bias = location.seen ? 0 : minus_infinity();
+      if (WarpKeys::has_mine() && !location.seen && int(location.entry) >= 0) item.flagged = true;  // beyond the pool
+    }
     if constexpr (K_SCALE_PER_KEY)
       k_scale = load_if(location.seen, number_at(a.options.k_scale, location.page(a), location.row(), location.head), 0.f);
     if constexpr (V_SCALE_PER_KEY)
@@ -39,6 +50,7 @@ struct MetadataOfKey {
       if constexpr (K_SCALE_PER_KEY) in_shared<float>(mine + KeyMetadata::K_SCALES) = k_scale;
       if constexpr (V_SCALE_PER_KEY) in_shared<float>(mine + KeyMetadata::V_SCALES) = v_scale;
       if constexpr (POSITION_PER_KEY) in_shared<int>(mine + KeyMetadata::POSITIONS) = position;
+      if constexpr (KEY_INDICES) in_shared<float>(mine + KeyMetadata::BIASES) = bias;
     }
     arrive_warp(ring.full());
     ring.advance();
@@ -60,15 +72,15 @@ DEVICE void produce(const Args& a) {
   int tiles = 0;
 
   for (u32 n = 0;; n++) {
-    const Item& item = item_slot(n);
+    Item& item = item_slot(n);
     TileIterator iter(item);
     if (iter.done()) break;
     const TableRow table(a, item);
     const u32 head = uniform(item.head);
+    if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
     u32 entry = table.look_up(a, iter, 0);
     int ticket;
     wait_for_previous_kernel();
-    if constexpr (Q_IN_REGISTERS) load_queries(a, item, queries);
     ROLLED for (; !iter.done(); iter.step++) {
       const KeyLocation location(a, item, iter, head, entry);
       const MetadataOfKey key_metadata(a, item, location);
@@ -76,6 +88,7 @@ DEVICE void produce(const Args& a) {
       if (DRAWS_EARLY && iter.at_last()) ticket = draw_ticket(a);
 
       keys.load(a, location);
+      if (Q_IN_REGISTERS && iter.at_first()) load_queries(a, item, queries);
       if (V_LAGS_K ? tiles > 0 : !LATENT) values.load(a, V_LAGS_K ? previous : location);
       if (TRANSPOSES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
       previous = location;

@@ -233,11 +233,11 @@ DEVICE u32 pack_bytes(float a, float b, float c, float d) {
       " mad.lo.u32 %0, odd, 256, even;}" : "=r"(four) : "f"(a), "f"(b), "f"(c), "f"(d));
   return four;
 }
-DEVICE u32 halves_to_bfloats(u32 halves) {
+DEVICE u32 halves_to_bfloats(u32 halves, float scale = 1) {
   float low, high;
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
       : "=f"(low), "=f"(high) : "r"(halves));
-  return pack<BFLOAT16>(low, high);
+  return pack<BFLOAT16>(low * scale, high * scale);
 }
 // Four FP8 values as four 16-bit ones. It is exact, and NaN stays NaN.
 template <Type FROM, Type TO>
@@ -249,4 +249,9 @@ DEVICE uint2 widen_four(u32 four) {
   else
     wide = {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};  // e5m2 is the top of an fp16
   return TO == FLOAT16 ? wide : uint2{halves_to_bfloats(wide.x), halves_to_bfloats(wide.y)};
+}
+// Four e4m3 values times `scale`, rounded once to bf16.
+DEVICE uint2 dequantise_four(u32 four, float scale) {
+  const uint2 halves = widen_four<FLOAT8_E4M3FN, FLOAT16>(four);
+  return {halves_to_bfloats(halves.x, scale), halves_to_bfloats(halves.y, scale)};
 }

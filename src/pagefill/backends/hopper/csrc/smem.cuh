@@ -56,7 +56,8 @@ DEVICE void wait_both_full(const First& first, const Second& second) {
 struct KeyMetadata {
   static constexpr int K_SCALES = 0, V_SCALES = K_SCALE_PER_KEY * TILE_KEYS * 4;
   static constexpr int POSITIONS = V_SCALES + V_SCALE_PER_KEY * TILE_KEYS * 4;
-  static constexpr int BYTES = POSITIONS + POSITION_PER_KEY * TILE_KEYS * 4;
+  static constexpr int BIASES = POSITIONS + POSITION_PER_KEY * TILE_KEYS * 4;  // 0, or -inf where there is no key
+  static constexpr int BYTES = BIASES + KEY_INDICES * TILE_KEYS * 4;
 };
 
 struct NoRing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };

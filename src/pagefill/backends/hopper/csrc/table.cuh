@@ -1,4 +1,4 @@
-// Finds keys in the cache. The planner has checked every entry that is seen.
+// Finds keys in the cache. The planner has checked every entry that is seen, but never sees `key_indices`.
 #pragma once
 #include "copy.cuh"
 #include "row_mask.cuh"
@@ -16,13 +16,17 @@ struct TableRow {
   u32 base;
 
   DEVICE TableRow(const Args& a, const Item& item)
-      : start(a.entries.data + uniform(item.base) * a.entries.size), base(uniform(item.base)) {}
+      : start(KEY_INDICES ? reinterpret_cast<const char*>(number_at(a.options.key_indices, uniform(item.base), uniform(item.head), 0))
+                          : a.entries.data + uniform(item.base) * a.entries.size),
+        base(uniform(item.base)) {}
 
   // For this thread's key of the tile `ahead` steps on.
   DEVICE u32 look_up(const Args& a, const TileIterator& iter, int ahead) const {
     const u32 keys = iter.kv_len;
     const u32 key = iter.first_key(ahead) + WarpKeys::mine();
     if constexpr (FORM == VARLEN) return base + key;
+    if constexpr (KEY_INDICES)
+      return load_if(key < keys && ahead < iter.stop - iter.step, reinterpret_cast<const u32*>(start) + key * a.options.key_indices.head, ~0u);
     const u64 index = min(key, keys - 1) / KEYS_PER_ENTRY;
     return keys ? __ldg(reinterpret_cast<const u32*>(start + index * a.entries.step)) : 0;
   }
@@ -41,7 +45,8 @@ struct KeyLocation {
   DEVICE KeyLocation(const Args& a, const Item& item, const TileIterator& iter, u32 kv_head, u32 looked_up)
       : entry(looked_up), first_key(iter.first_key()), head(kv_head), all_seen(iter.all_seen()) {
     constexpr int ALIGNED = gcd(TILE_KEYS, WarpKeys::SIZE);
-    seen = all_seen || seen_by_item_from<ALIGNED>(a, item, first_key + WarpKeys::first()) >> lane() & 1;
+    if constexpr (KEY_INDICES) seen = entry < a.pages * PAGE_SIZE;
+    else seen = all_seen || seen_by_item_from<ALIGNED>(a, item, first_key + WarpKeys::first()) >> lane() & 1;
     seen &= WarpKeys::has_mine();
     if constexpr (V_TRANSPOSED) group = u32(item.base) / 16 + item.request + key() / 16;
   }

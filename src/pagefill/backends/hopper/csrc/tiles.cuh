@@ -19,6 +19,8 @@ struct Swizzled {
   static DEVICE u32 at(u32 row, u32 chunk) {
     return row / 8 * OCTET + chunk / 8 * 1024 + row % 8 * 128 + (chunk % 8 ^ row % 8) * 16;
   }
+  // From the address of a slab's first chunk to that of a later chunk of the row.
+  static DEVICE u32 further(u32 address, u32 chunks) { return (address ^ chunks % 8 * 16) + chunks / 8 * 1024; }
   static DEVICE u64 operand(u32 tile, u32 row, u32 depth) {
     return matrix_descriptor(tile + row / 8 * OCTET, depth / 4 * 1024 + depth % 4 * 32, 16, OCTET, true);
   }
@@ -62,7 +64,7 @@ using QueryTile = Swizzled<TILE_ROWS, 2 * QK_STEPS>;
 using KeyTile = KeysOf<2 * QK_STEPS>;
 using ValueTile = Choose<FP8_MMA, Channels<VALUE_WIDTH / OWN_WIDTH * (OWN_WIDTH + ONES), TILE_KEYS / 16>,
                          Choose<LATENT, KeyTile, ValuesOf<Q_BYTES>>>;
-using StoredKeyTile = KeysOf<WIDENS ? QK_STEPS : 2 * QK_STEPS>;
+using StoredKeyTile = KeysOf<PACKED_CHANNELS ? KEY_BYTES / 16 : WIDENS ? QK_STEPS : 2 * QK_STEPS>;
 using StoredValueTile = Choose<V_TRANSPOSED, ValueTile, ValuesOf<KV_BYTES>>;
 constexpr bool CONVERTS_KEYS = WIDENS, CONVERTS_VALUES = KV_BYTES == 1 && !V_TRANSPOSED && !LATENT;
 

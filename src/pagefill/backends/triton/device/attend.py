@@ -17,7 +17,7 @@ from pagefill.backends.triton.device.rows import (
 )
 from pagefill.backends.triton.device.scores import Queries, prepare_queries, score
 from pagefill.backends.triton.device.softmax import Softmax, finalize_softmax, init_softmax, softmax_step
-from pagefill.jit.triton_language import clip, jit, pointer
+from pagefill.jit.triton_language import clip, jit, pointer, within
 from pagefill.planner.stages.args import HEADER, RECORD
 
 
@@ -55,7 +55,9 @@ def main_loop(a: Args, item: Item, rows: PackedRows, column: tl.tensor, B: tl.co
     stop = first + tl.load(item.record + RECORD.STEPS)
     unmasked_start = key_field(item, RECORD.UNMASKED_START)
     unmasked_stop = key_field(item, RECORD.UNMASKED_STOP)
-    if B.features.window or B.rule != "none":
+    if B.features.key_indices:
+        state = indexed_tiles(a, item, q, state, first, stop, column, B)
+    elif B.features.window or B.rule != "none":
         sink_steps = key_field(item, RECORD.SINK_STEPS)
         gap = key_field(item, RECORD.GAP)
         shift = tl.where(unmasked_start < sink_steps, 0, gap)  # unmasked tiles never straddle a gap
@@ -95,6 +97,32 @@ def unmasked_tiles(
         s = score(a, item, q, tile, locations, None, B)
         state = softmax_step(a, item, state, s, locations, None, column, B)
     return state
+
+
+@jit
+def indexed_tiles(
+    a: Args,
+    item: Item,
+    q: Queries,
+    state: Softmax,
+    start: tl.tensor,
+    stop: tl.tensor,
+    column: tl.tensor,
+    B: tl.constexpr,
+) -> Softmax:
+    """With `key_indices`, which no planner has checked. A slot beyond the pool makes the rows NaN."""
+    indices, pool = a.options.key_indices, a.pages * B.page_size
+    listed = pointer(indices.data, tl.int32, 4) + item.base * indices.outer + item.head * indices.inner
+    highest = tl.full([B.tile_keys], -1, tl.int32)
+    for tile in range(start, stop):
+        key = tile * B.tile_keys + tl.arange(0, B.tile_keys)
+        slot = tl.load(listed + key * indices.head, key < item.kv_len, other=-1)
+        seen, highest = within(slot, 0, pool), tl.maximum(highest, slot)
+        locations = locate(a, tile, slot.to(tl.uint32), 1, B)
+        s = tl.where(seen[None, :], score(a, item, q, tile, locations, seen, B), -math.inf)
+        state = softmax_step(a, item, state, s, locations, seen, column, B)
+    row_sum = tl.where(tl.max(highest, 0) < pool, state.row_sum, math.nan)
+    return Softmax(state.row_max, state.reference, row_sum, state.out)
 
 
 @jit

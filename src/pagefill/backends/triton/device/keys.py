@@ -119,13 +119,42 @@ def load_keys(
     """`[keys, WIDTH]`, from channel `FIRST` on."""
     X: tl.constexpr = B.vector
     channel = FIRST + tl.arange(0, WIDTH)
-    if B.vectorized:
+    if B.packed_channels > 0:
+        keys = load_packed(a, item, locations, seen, channel, B.packed_channels > FIRST, B)
+    elif B.vectorized:
         across = (channel // X).to(tl.int64) * (B.page_size * X) + channel % X
         row = locations.row.to(B.index_type) * X
         source = pointers(a.k, item, locations.page, row, locations.within * X, across, B)
     else:
         source = linear_pointers(a.k, item, locations, channel, B)
-    return operand(load_tile(source, channel < B.head_size, seen), B)
+    if B.packed_channels == 0:
+        keys = operand(load_tile(source, channel < B.head_size, seen), B)
+    return keys
+
+
+@jit
+def load_packed(
+    a: Args,
+    item: Item,
+    locations: KeyLocations,
+    seen: tl.tensor,
+    channel: tl.tensor,
+    QUANTISED: tl.constexpr,
+    B: tl.constexpr,
+) -> tl.tensor:
+    """The real values of whole blocks of a packed cache's quantised channels, or of all its plain ones."""
+    BLOCKS: tl.constexpr = channel.shape[0] // B.scale_block
+    if QUANTISED:
+        stored = operand(load_tile(linear_pointers(a.k, item, locations, channel, B), channel >= 0, seen), B)
+        byte = B.packed_channels + 4 * (tl.min(channel.reshape(BLOCKS, B.scale_block), 1) // B.scale_block)
+        scales = linear_pointers(a.k, item, locations, byte, B).to(tl.pointer_type(tl.float32))
+        blocks = stored.to(tl.float32).reshape(B.tile_keys, BLOCKS, B.scale_block)
+        values = (blocks * load_tile(scales, byte >= 0, seen)[:, :, None]).reshape(stored.shape)
+    else:
+        byte = B.packed_channels + 4 * (B.packed_channels // B.scale_block) + tl.arange(0, 1)
+        first = linear_pointers(a.k, item, locations, byte, B).to(tl.pointer_type(tl.bfloat16))
+        values = load_tile(first + (channel - B.packed_channels)[None, :], channel < B.head_size, seen)
+    return values.to(B.dot_type)
 
 
 @jit
@@ -135,7 +164,9 @@ def load_values(
     """`[keys, columns]`"""
     X: tl.constexpr = B.vector
     inside = column < B.value_size
-    if not B.vectorized:
+    if B.packed_channels > 0:
+        values = load_packed(a, item, locations, seen, column, True, B)
+    elif not B.vectorized:
         source = linear_pointers(a.v, item, locations, column, B)
         values = operand(load_tile(source, inside, seen), B)
     elif B.grain % X == 0 and seen is not None:

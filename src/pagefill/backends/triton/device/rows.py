@@ -90,6 +90,12 @@ def load_queries(
 ) -> tl.tensor:
     channel = FIRST + tl.arange(0, WIDTH)[None, :]
     source = row_at(a.q, rows.token, rows.q_head, B.q_type, B.alignment)[:, None] + channel
+    SPLIT: tl.constexpr = B.features.q_split
+    if SPLIT > 0 and FIRST + WIDTH > SPLIT:
+        rest = a.options.q_rest
+        steps = rows.token.to(tl.int64) * rest.outer + rows.q_head.to(tl.int64) * rest.inner
+        second = pointer(rest.data, B.q_type, 1) + steps[:, None] + (channel - SPLIT)
+        source = second if FIRST >= SPLIT else tl.where(channel < SPLIT, source, second)
     return operand(tl.load(source, channel < B.head_size, other=0.0), B)
 
 
