@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from case_faults import describe_faults
 from case_layouts import LAYOUTS
 from case_tables import FORMS
-from cases import BF16, E4M3, FP16, Case, build, describe_faults, draw
+from cases import BF16, E4M3, FP16, Case, build, draw
 from pagefill import Batch, PagefillError, reference
 
 SMALL = Case([(7, 40), (0, 3), (5, 2)], padding=1, head_size=16)

@@ -116,7 +116,7 @@ def fuzz(function, good, judge, seed, rounds=ROUNDS):
             # Of two arguments that disagree, either may be blamed.
             blamed = good if harm.kind in ("size", "rank", "dtype", "device", "stride 0") else [harm.name]
             blamed = good if isinstance(harm.value, (int, list, tuple, type(None))) else blamed
-            assert set(re.findall(r"\w+", str(error))) & set(blamed), error
+            assert set(re.findall(r"\w+", str(error))) & {name.split("[")[0] for name in blamed}, error
             assert contents(arguments) == before, "a refused call wrote something"
             return
         refused.append(False)
@@ -141,6 +141,7 @@ CASES = {
     "page_list_lens": SMALL.but(form="page_list_lens", layout="slots", rule="key_ranges"),
     "token_table": SMALL.but(form="token_table", run=4, rule="tree_mask", dtype=E4M3, q_scale="token"),
     "varlen": SMALL.but(form="varlen", layout="slots", cache_dtype=E4M3, k_scale="token", v_scale="head"),
+    "key_indices": SMALL.but(top_k=6, indices_by_head=True, sink_logits=True),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -152,6 +153,8 @@ def with_batch(function, call, arguments, *names):
 
 @each_case
 def test_attention_and_the_batch(case, path):
+    if case.top_k and path == "gather":
+        pytest.skip("key indices have no gather path")
     call = build(case, "cpu")
     given = {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache, **call.options}
     how = {"out": call.out.zero_(), "invariant": False, "backend": "auto", "path": path}
@@ -184,14 +187,14 @@ def test_explain_refuses_what_attention_does(case):
 
     def check(arguments, harm):
         said, done = verdict(pagefill.explain, arguments), verdict(pagefill.attention, arguments)
-        assert said == done or (said is None and "in request" in done)
+        assert said == done or (said is None and re.search(r"in request|^key_indices\[", done))
 
     for_all_harms(good, check, ROUNDS // 4, seed=case.form)
 
 
 @each_case
 def test_gather(case):
-    call = build(case.but(rule=None, run=1), "cpu")
+    call = build(case.but(rule=None, run=1, top_k=None), "cpu")
 
     def gather(arguments):
         k, v, starts = with_batch(pagefill.gather, call, arguments, "k_cache", "v_cache")
@@ -261,6 +264,20 @@ def test_merge(stacked):
         assert_close(found, [(outs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)])
 
     fuzz(merge, good, judge, seed=stacked)
+
+
+def test_q_in_two_parts_over_a_packed_cache():
+    latent = {"q_heads": 2, "kv_heads": 1, "head_size": 576, "value_size": 512, "q_split": 512}
+    call = build(SMALL.but(layout="packed", top_k=6, **latent), "cpu")
+    good = dict(zip(("q", "q[1]"), call.queries, strict=True)) | {"cache": call.packed}
+    good |= {"format": "deepseek_v32", "key_indices": call.options["key_indices"]}
+
+    def attend(arguments, function=pagefill.attention):
+        q, rest, cache, name, indices = arguments.values()
+        caches = pagefill.packed_view(cache, name)
+        return function((q, rest), *caches, call.batch(), key_indices=indices, return_lse=True)
+
+    fuzz(attend, good, lambda given, found: assert_close(found, attend(given, reference.attention)), 0, 200)
 
 
 def test_vectorized_view():

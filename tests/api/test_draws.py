@@ -9,6 +9,7 @@ from fuzzing import chance, for_all, pick, st
 
 DRAWS = {"cpu": 120, "hopper": 300, "triton": 120}
 TREES = {"cpu": 12, "hopper": 60, "triton": 30}
+SPARSE = {"cpu": 30, "hopper": 60, "triton": 30}
 DRAWS_PER_TEST = 3
 """Few, so that workers share the builds. In a long run Hypothesis would also draw variations of one case."""
 
@@ -36,10 +37,15 @@ def test_drawn_trees_of_shared_prefixes(backend, seed):
     check_draws(trees, backend, seed)
 
 
+@seeded(SPARSE)
+def test_drawn_key_indices_parts_and_packed_caches(backend, seed):
+    check_draws(sparse, backend, seed)
+
+
 def check_draws(strategy, backend, seed):
     def agrees_with_the_reference(drawn):
         case, path = drawn
-        check(case, backend, path)
+        check(case, backend, path if case.top_k is None else "direct")
 
     on_cpu = backend.device.type == "cpu"
     calls = st.tuples(strategy(on_cpu), st.sampled_from(["direct", "direct", "gather"]))
@@ -94,6 +100,26 @@ def trees(draw, on_cpu):
         own = pick(draw, pick(draw, [range(1, 300), [0], range(-200, 0)], [10, 2, 1]))
         requests.append((q_len, -(-max(prefix + q_len + own, 0) // unit) * unit))
     return case.but(requests=requests, shared=shared, keeps_unseen_entries=chance(draw, 50))
+
+
+@st.composite
+def sparse(draw, on_cpu):
+    """What latent and sparse models add, in any combination, over any case."""
+    case = draw(cases(on_cpu))
+    if case.form != "varlen" and chance(draw, 35):
+        case = case.but(
+            layout="packed", dtype=BF16, cache_dtype=BF16, out_dtype=None, k_scale=None, v_scale=None
+        )
+        case = case.but(q_heads=pick(draw, [16, 1, 8, 24, 64]), kv_heads=1, head_size=576, value_size=512)
+        case = _with_requests(case, draw, work=2**28 if on_cpu else 2**33)
+    if case.head_size > 8 and chance(draw, 50):
+        usual = case.head_size > 64 and chance(draw, 60)
+        case = case.but(q_split=case.head_size - 64 if usual else pick(draw, range(8, case.head_size, 8)))
+    if chance(draw, 70):
+        case = case.but(rule=None, window=None, sink_tokens=0, alibi=None, indices_by_head=chance(draw, 30))
+        requests = [(min(q_len, 20 if on_cpu else 150), kv_len) for q_len, kv_len in case.requests]
+        case = case.but(top_k=pick(draw, [64, 1, 7, 128, 129, 600, 2048]), requests=requests)
+    return case
 
 
 def _with_heads(case, draw):

@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
-from case_bounds import faults
 from case_tables import Shared, bounds_of
-from cases import E4M3, FP32, Case, build, check, check_call, skip_unless_taken
+from cases import E4M3, FP32, Case, assert_only_nan, build, check, check_call, skip_unless_taken
 from pagefill import PagefillError
 from serving_support import captured
 
@@ -93,15 +92,6 @@ def entries_of(call, request):
     if "block_table" in table:
         return table["block_table"][request], size
     return table["page_indices"][int(table["kv_indptr"][request]) :], size
-
-
-def assert_only_nan(call, backend, expected, rows):
-    out, lse = call.run(backend, "direct")
-    harmed = torch.zeros(lse.shape, dtype=torch.bool, device=lse.device)
-    harmed[rows] = True
-    assert out[harmed].isnan().all() and lse[harmed].isnan().all()
-    assert not faults(out, expected.out, expected.out_bound)[~harmed].any()
-    assert not faults(lse, expected.lse, expected.lse_bound)[~harmed].any()
 
 
 def rows_of(case, requests):
@@ -276,6 +266,4 @@ def test_one_graph_replays_batches_that_share_differently(backend):
         call.table["block_table"].fill_(-1)[:, : table["block_table"].shape[1]] = table["block_table"]
         for name in ("cu_seqlens_q", "kv_lens"):
             call.table[name].copy_(table[name])
-        (out, lse), expected = replay(), call.expected()
-        assert not faults(out, expected.out, expected.out_bound).any(), case
-        assert not faults(lse, expected.lse, expected.lse_bound).any(), case
+        call.assert_right(*replay())

@@ -32,6 +32,7 @@ TREE = BASE.but(
     shared=[Shared(range(8), 1024), Shared([3, 0, 1], 1360)],
     spare_entries=0,
 )
+PACKED = BASE.but(layout="packed", kv_heads=1, head_size=576, value_size=512, q_split=512, spare_entries=0)
 CASES = {
     "block_table": BASE,
     "vectorized": BASE.but(layout="vectorized", holder="int32", spare_entries=0),
@@ -45,6 +46,7 @@ CASES = {
     "fp8_vectorized": FP8.but(layout="vectorized"),
     "fp8_token_runs": FP8.but(layout="vectorized", form="token_table", run=16, window=(700, 0)),
     "fp8_cache": BASE.but(cache_dtype=E4M3, spare_entries=0),
+    "packed": PACKED,
     "shared_block_table": TREE,
     "shared_page_list": TREE.but(form="page_list", holder="int32"),
     "shared_token_runs": TREE.but(layout="slots", form="token_table", run=16),
@@ -56,7 +58,7 @@ each_case = pytest.mark.parametrize("name", CASES)
 def damages(draw, name):
     """Up to two of (tensor, index, value): a neighbouring value, an edge of what fits, or an overflow."""
     sound, _ = damaged(name, ())
-    table, pool = sound.table, len(sound.k_cache)
+    table, pool = sound.table, len(sound.plain[1])
     names = [name for name, x in table.items() if isinstance(x, torch.Tensor) and x.dtype != torch.bool]
     damage = []
     for _ in range(2):
@@ -64,13 +66,18 @@ def damages(draw, name):
         target = pick(draw, names, [3 if name == "cu_seqlens_q" else 10 for name in names])
         tensor = table[target]
         index = tuple(pick(draw, (tensor >= 0).nonzero().tolist()))
-        old, limits = int(tensor[index]), torch.iinfo(tensor.dtype)
-        near = [old - 1, old + 1, old + 16, 0, -1, pool - 1, pool, int(tensor.max()) + 1]
-        far = [2**30, 2**31 - 1, 2**32 + old, 2**60 + old, old - 2**32, limits.min, limits.max]
-        value = pick(draw, pick(draw, [[old], near, far], [1, 40, 40]))  # so that shrinking can undo it
-        if value != old:
-            damage.append((target, index, min(max(value, limits.min), limits.max)))
+        value = other_value(draw, tensor, index, pool)
+        if value != tensor[index]:
+            damage.append((target, index, value))
     return tuple(damage)
+
+
+def other_value(draw, tensor, index, pool):
+    old, limits = int(tensor[index]), torch.iinfo(tensor.dtype)
+    near = [old - 1, old + 1, old + 16, 0, -1, pool - 1, pool, int(tensor.max()) + 1]
+    far = [2**30, 2**31 - 1, 2**32 + old, 2**60 + old, old - 2**32, limits.min, limits.max]
+    value = pick(draw, pick(draw, [[old], near, far], [1, 40, 40]))  # so that shrinking can undo it
+    return min(max(value, limits.min), limits.max)
 
 
 def alone(call, number, mask_start):
@@ -90,7 +97,7 @@ def refusal_of(call, every_key=False):
     table, case = call.batch()._table, call.case
     masking = None if every_key else describe_masking(case.causal, case.window, case.sink_tokens, table.rule)
     try:
-        check_table(table, len(call.q), describe_cache(call.k_cache, call.v_cache), masking)
+        check_table(table, len(call.q), describe_cache(*call.plain[1:]), masking)
     except PagefillError as error:
         return error
     return None
@@ -122,7 +129,11 @@ def moved(call, device):
         return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
     tensors = {name: move(getattr(call, name)) for name in ("q", "k_cache", "v_cache", "out")}
-    return dataclasses.replace(call, table={name: move(x) for name, x in call.table.items()}, **tensors)
+    table, options = ({name: move(x) for name, x in named.items()} for named in (call.table, call.options))
+    if call.packed is not None:
+        tensors["packed"] = move(call.packed)
+        tensors["k_cache"], tensors["v_cache"] = pagefill.packed_view(tensors["packed"], "deepseek_v32")
+    return dataclasses.replace(call, table=table, options=options, **tensors)
 
 
 @each_case
@@ -146,6 +157,56 @@ def test_attention(backend, path, name, monkeypatch):
                 assert not faults(lse[rows], expected.lse, expected.lse_bound).any(), rows
 
     for_all(damages(name), check, EXAMPLES, seed=name, on_gpu=backend.device.type == "cuda")
+
+
+SPARSE = {
+    "int64": BASE.but(top_k=150),
+    "by_head": SLOTS.but(top_k=70, indices_by_head=True, holder="int32"),
+    "vectorized_fp8": FP8.but(top_k=128, layout="vectorized"),
+    "packed": PACKED.but(top_k=150, holder="int32"),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_key_indices(backend, name, monkeypatch):
+    """A slot beyond the pool spoils its token alone. Any other number is a key, or none."""
+    monkeypatch.delenv("PAGEFILL_CHECK", raising=False)
+    host = build(SPARSE[name], "cpu")
+    sound, pool = host.options["key_indices"], len(by_slot(*host.plain[1:])[0])
+    tokens, outcomes = sum(host.case.q_lens), set()
+
+    @st.composite
+    def damaged_indices(draw):
+        indices = sound.clone()
+        for _ in range(2):
+            index = tuple(pick(draw, range(size)) for size in sound.shape)
+            indices[index] = other_value(draw, sound, index, pool)
+        return indices
+
+    def check(indices):
+        host.options["key_indices"] = indices.where(indices < pool, -1)
+        expected, bad = host.expected(), (indices[:tokens] >= pool).flatten(1).any(1).nonzero().flatten()
+        outcomes.add(len(bad) > 0)
+        host.options["key_indices"] = indices
+        call = moved(host, backend.device)
+        if backend.name == "cpu" and len(bad):
+            with pytest.raises(PagefillError, match=r"^key_indices"):
+                call.run(backend, "direct")
+            assert call.out.isnan().all(), "a refused call wrote to out"
+            return
+        out, lse = (x.cpu() for x in call.run(backend, "direct"))
+        # With indices by head, at least the query heads of the one that holds the slot.
+        spoilt = (indices >= pool).any(-1).view(len(out), -1)[bad]
+        spoilt = spoilt.repeat_interleave(out.shape[1] // spoilt.shape[1], 1)
+        assert out[bad][spoilt].isnan().all() and lse[bad][spoilt].isnan().all()
+        wrong = faults(out, expected.out, expected.out_bound).any(-1) | faults(
+            lse, expected.lse, expected.lse_bound
+        )
+        wrong[bad] &= ~out[bad].isnan().all(-1)
+        assert not wrong.any()
+
+    for_all(damaged_indices(), check, EXAMPLES, seed=name, on_gpu=backend.device.type == "cuda")
+    assert outcomes == {False, True}
 
 
 @each_case

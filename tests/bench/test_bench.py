@@ -91,7 +91,7 @@ def test_selection_by_name_group_and_pattern():
     [
         name
         for name in WORKLOADS
-        if not re.match(r"paths.*-(?!4096)\d+$|builds|mla|sparse|share-(?!8x)|unshared-(?!m)", name)
+        if not re.match(r"paths.*-(?!4096)\d+$|builds|mla-(?!4x2)|share-(?!8x)|unshared-(?!m)", name)
     ],
 )
 def test_every_workload_runs_when_shrunk(name):

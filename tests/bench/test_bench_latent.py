@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from case_layouts import unpacked
 from pagefill.bench import peers, workloads
 from pagefill.bench.contender import Planned
 from pagefill.bench.inputs import make_inputs
@@ -17,12 +18,6 @@ LATENT = {workload.name: workload.setup for workload in workloads.select(["laten
 def small(name):
     setup = LATENT[name].shrunk(128)
     return make_inputs(replace(setup, requests=setup.requests[:3]), torch.device("cpu"))
-
-
-def unpacked(cache):
-    values, scales, rope = cache.split([512, 16, 128], -1)
-    real = values.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
-    return torch.cat([real, rope.view(torch.bfloat16)], -1)
 
 
 def sparse_fwd(q, kv, indices, sm_scale):

@@ -5,7 +5,7 @@ import torch
 FLAT = ("slots", "fused_slots")
 PAGED = ("paged", "padded", "head_major", "interleaved", "vllm", "latent")
 VECTORIZED = ("vectorized", "vectorized_interleaved")
-LAYOUTS = FLAT + PAGED + VECTORIZED
+LAYOUTS = FLAT + PAGED + VECTORIZED  # and "packed", which has only one head of 576/512
 
 
 def arrange(layout, k, v, dtype, poison):
@@ -43,3 +43,18 @@ def arrange(layout, k, v, dtype, poison):
             k_cache = k.to(dtype)
             return k_cache, k_cache[..., :dv]
     return k_cache.copy_(k), v_cache.copy_(v)
+
+
+def pack(k, generator):
+    """`[P, S, 1, 576]` as DeepSeek V3.2's bytes. Scales are powers of two, so bf16 holds the real values."""
+    scales = 2.0 ** torch.randint(-5, 0, (*k.shape[:3], 4), generator=generator).to(k.device)
+    scales = torch.where(k[..., :4].isnan(), torch.nan, scales)
+    values = (k[..., :512] / scales.repeat_interleave(128, -1)).to(torch.float8_e4m3fn)
+    return torch.cat([x.view(torch.uint8) for x in (values, scales, k[..., 512:].bfloat16())], -1)
+
+
+def unpacked(cache):
+    """The real values, in fp32."""
+    values, scales, rest = cache.split([512, 16, 128], -1)
+    scaled = values.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
+    return torch.cat([scaled, rest.view(torch.bfloat16)], -1)

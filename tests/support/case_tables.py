@@ -118,6 +118,21 @@ def draw_rule(case, generator):
     )
 
 
+def draw_key_indices(case, generator):
+    """For each query, any of its request's keys, some twice, numbered through the whole case.
+
+    Some rows have no gap, some have many, and some no key at all. Any negative number is a gap.
+    """
+    blocks, heads = [], case.kv_heads if case.indices_by_head else 1
+    for (q_len, kv_len), start in zip(case.requests, bounds_of(case.kv_lens).tolist(), strict=False):
+        shape = q_len, heads, case.top_k
+        keys = start + torch.randint(max(kv_len, 1), shape, generator=generator)
+        density = (torch.rand(q_len, heads, 1, generator=generator) * 1.6 - 0.1) * (kv_len > 0)
+        gaps = torch.tensor([-1, -1, -2, -(2**31)])[torch.randint(4, shape, generator=generator)]
+        blocks.append(torch.where(torch.rand(shape, generator=generator) < density, keys, gaps))
+    return torch.cat(blocks) if case.indices_by_head else torch.cat(blocks)[:, 0]
+
+
 def _mask(q_len, kv_len, generator):
     density = torch.rand(q_len, 1, generator=generator) * 1.2 - 0.1
     mask = torch.rand(q_len, kv_len, generator=generator) < density

@@ -17,8 +17,18 @@ import torch
 import pagefill
 from api_support import problem_for
 from case_bounds import expect, faults
-from case_layouts import FLAT, arrange
-from case_tables import CONSTRUCTORS, Shared, allocate, bounds_of, draw_rule, hold, write_table
+from case_faults import describe_faults
+from case_layouts import FLAT, arrange, pack, unpacked
+from case_tables import (
+    CONSTRUCTORS,
+    Shared,
+    allocate,
+    bounds_of,
+    draw_key_indices,
+    draw_rule,
+    hold,
+    write_table,
+)
 from pagefill import backends, reference
 from pagefill.spec.cache import dtype_name
 from pagefill.spec.warm_flags import Layer
@@ -45,6 +55,7 @@ class Case:
     layout: str = "paged"  # one of case_layouts.LAYOUTS
     page_size: int = 16  # of layouts that have pages
     strided_q: bool = False  # q and out are slices of wider tensors
+    q_split: int | None = None  # q is given in two parts, of which the first has this many columns
     poison: float = torch.nan
 
     form: str = "block_table"  # one of case_tables.FORMS
@@ -57,6 +68,8 @@ class Case:
     share_prefixes: bool = True
 
     rule: str | None = None  # "mask", "tree_mask" or "key_ranges"
+    top_k: int | None = None  # how many key indices a token has; the table then holds only `unseen_entry`
+    indices_by_head: bool = False
     causal: bool = True
     window: tuple[int, int] | None = None
     sink_tokens: int = 0
@@ -98,7 +111,9 @@ class Data:
     k: torch.Tensor  # [keys, H, D]
     v: torch.Tensor
     rule: torch.Tensor | None
-    options: dict  # attention's keywords; scales by token are [queries, Hq] or [keys, H]
+    options: (
+        dict  # attention's keywords; scales by token are [queries, Hq] or [keys, H], and indices are of `k`
+    )
 
 
 @dataclass
@@ -111,6 +126,23 @@ class Call:
     options: dict  # attention's keywords that the reference takes too
     out: torch.Tensor
     largest_product: float
+    packed: torch.Tensor | None = None  # the bytes behind the caches, in that layout
+
+    @property
+    def queries(self):
+        """`q` as it is given. Its parts lie apart, and the first is head by head, as a latent model's is."""
+        if self.case.q_split is None:
+            return self.q
+        first, second = self.q.tensor_split([self.case.q_split], -1)
+        return first.transpose(0, 1).contiguous().transpose(0, 1), second
+
+    @property
+    def plain(self):
+        """q, K and V as plain tensors."""
+        if self.packed is None:
+            return self.q, self.k_cache, self.v_cache
+        real = unpacked(self.packed)
+        return self.q, real, real[..., :512]
 
     def batch(self):
         return CONSTRUCTORS[self.case.form](**self.table)
@@ -126,15 +158,18 @@ class Call:
         return self._call(pagefill.explain, backend, path, None)
 
     def reference(self):
-        return reference.attention(self.q, self.k_cache, self.v_cache, self.batch(), **self.options)
+        return reference.attention(*self.plain, self.batch(), **self.options)
 
     def expected(self):
-        tensors = self.q, self.k_cache, self.v_cache
-        return expect(*tensors, self.batch(), self.options, self.out.dtype, self.largest_product)
+        return expect(*self.plain, self.batch(), self.options, self.out.dtype, self.largest_product)
+
+    def assert_right(self, out, lse):
+        if report := describe_faults(self.case, out, lse, self.expected()):
+            pytest.fail(f"{self.case}\n{report}")
 
     def _call(self, function, backend, path, batch):
         how = {"invariant": self.case.invariant, "backend": backend.name, "path": path}
-        tensors = self.q, self.k_cache, self.v_cache
+        tensors = self.queries, self.k_cache, self.v_cache
         return function(*tensors, batch or self.batch(), **self.options, **how, out=self.out, return_lse=True)
 
 
@@ -144,12 +179,22 @@ def check(case, backend, path, data=None):
     return check_call(build(case, backend.device, data), backend, path)
 
 
-def check_call(call, backend, path):
-    out, lse = call.run(backend, path)
+def check_call(call, backend, path, batch=None):
+    out, lse = call.run(backend, path, batch)
     if report := describe_faults(call.case, out, lse, call.expected()):
         build_key = call.explain(backend, path).build
         pytest.fail(f"{call.case}\non {backend.name}, {path}: {build_key}\n{report}", pytrace=False)
     return out, lse
+
+
+def assert_only_nan(call, backend, expected, rows):
+    """Those rows of the results are NaN throughout, and all others as `expected`."""
+    out, lse = call.run(backend, "direct")
+    harmed = torch.zeros(lse.shape, dtype=torch.bool, device=lse.device)
+    harmed[rows] = True
+    assert out[harmed].isnan().all() and lse[harmed].isnan().all()
+    assert not faults(out, expected.out, expected.out_bound)[~harmed].any()
+    assert not faults(lse, expected.lse, expected.lse_bound)[~harmed].any()
 
 
 def skip_unless_taken(case, backend):
@@ -188,6 +233,8 @@ def draw(case, device):
     options["q_scale"] = scale(case.q_scale, queries, case.q_heads)
     options["k_scale"] = scale(case.k_scale, keys, case.kv_heads)
     options["v_scale"] = scale(case.v_scale, keys, case.kv_heads)
+    if case.top_k is not None:
+        options["key_indices"] = draw_key_indices(case, host)
     return Data(q, k, v, draw_rule(case, host) if case.rule else None, options)
 
 
@@ -197,7 +244,7 @@ def build(case, device, data=None):
     seen = _seen_keys(case, data, device)
     pages, slots = allocate(case, host)
 
-    table = write_table(case, slots, seen.cpu().split(case.kv_lens), host)
+    table = write_table(case, slots, (seen.cpu() & (case.top_k is None)).split(case.kv_lens), host)
     table |= {case.rule: data.rule} if case.rule else {}
     table = {name: hold(tensor, case.holder, device) for name, tensor in table.items()}
     table["max_kv_tokens"] = sum(case.kv_lens) + case.spare_entries
@@ -205,6 +252,8 @@ def build(case, device, data=None):
     table |= {"page_size": case.run} if case.form == "token_table" else {}
 
     places = torch.cat([torch.arange(0), *slots])
+    if case.top_k is not None:
+        options["key_indices"] = _listed_slots(case, options["key_indices"], places, device)
     first_key = torch.full((pages * case.slots_a_page,), len(places))
     first_key.scatter_reduce_(0, places, torch.arange(len(places)), "amin")
     places, sources = places.to(device)[seen], first_key[places].to(device)[seen]
@@ -217,9 +266,11 @@ def build(case, device, data=None):
     def padded(by_query):
         return torch.cat([by_query, by_query.new_full((case.padding, *by_query.shape[1:]), case.poison)])
 
-    k_cache, v_cache = arrange(
-        case.layout, pool(data.k), pool(data.v), case.cache_dtype or case.dtype, case.poison
-    )
+    packed = pack(pool(data.k), host) if case.layout == "packed" else None
+    if packed is None:
+        caches = arrange(case.layout, pool(data.k), pool(data.v), case.cache_dtype or case.dtype, case.poison)
+    else:
+        caches = pagefill.packed_view(packed, "deepseek_v32")
     if case.q_scale == "token":
         options["q_scale"] = padded(options["q_scale"])
     for name in ("k_scale", "v_scale"):
@@ -235,37 +286,13 @@ def build(case, device, data=None):
     out = q.new_empty(*q.shape[:2], data.v.shape[-1])
     q, out = _rows(q, case.dtype, case), _rows(out, out_dtype, case)
     product = _longest(data.q, options["q_scale"]) * _longest(data.k, options["k_scale"])
-    return Call(case, q, k_cache, v_cache, table, options, out, product)
-
-
-def describe_faults(case, out, lse, expected):
-    """Where the results are out of bounds, request by request; empty if nowhere."""
-    assert out.shape == expected.out.shape
-    assert (lse.shape, lse.dtype) == (expected.lse.shape, FP32)
-    lines, starts = [], [*bounds_of(case.q_lens).tolist(), len(out)]
-    names = [f"request {number} {lengths}" for number, lengths in enumerate(case.requests)] + ["padding"]
-    results = ("out", out, expected.out, expected.out_bound), ("lse", lse, expected.lse, expected.lse_bound)
-    for result, found, wanted, bound in results:
-        wrong = faults(found, wanted, bound)
-        if not wrong.any():
-            continue
-        excess = ((found - wanted).abs() / bound).nan_to_num(torch.inf) * wrong
-        worst = tuple(int(i) for i in torch.unravel_index(excess.nan_to_num(0).argmax().cpu(), wrong.shape))
-        lines.append(
-            f"{result}: {int(wrong.sum())} of {wrong.numel()} wrong, {int(found.isnan().sum())} NaN; "
-            f"worst at {list(worst)}: {found[worst]:.6g} for {wanted[worst]:.6g} +- {bound[worst]:.2g}"
-        )
-        places = []
-        for name, start, stop in zip(names, starts, starts[1:], strict=False):
-            if len(where := wrong[start:stop].nonzero().cpu()):
-                axes = zip(("rows", "heads", "columns"), where.T, strict=False)
-                places.append(f"  {name}: " + ", ".join(f"{axis} {_runs(at)}" for axis, at in axes))
-        lines += places[:8] + ([f"  and {len(places) - 8} more requests"] if len(places) > 8 else [])
-    return "\n".join(lines)
+    return Call(case, q, *caches, table, options, out, product, packed)
 
 
 def _seen_keys(case, data, device):
     """Whether some query of its request sees each key, by the reference's reading."""
+    if case.top_k is not None:
+        return torch.isin(torch.arange(len(data.k)), data.options["key_indices"]).to(device)
     starts = bounds_of(case.kv_lens)
     rule = {case.rule: data.rule.to(device)} if case.rule else {}
     table = pagefill.Batch.from_varlen(bounds_of(case.q_lens), starts, **rule)._table
@@ -274,8 +301,16 @@ def _seen_keys(case, data, device):
         torch.arange(len(data.q), device=device),
     )
     for queries in reference._queries(table, rows, 1, 1, case.causal, case.window, case.sink_tokens):
-        seen[int(starts[queries.request]) + queries.keys] = True
+        seen[queries.slots] = True
     return seen
+
+
+def _listed_slots(case, keys, places, device):
+    """`key_indices`. Those of padding are far beyond the pool."""
+    slots = keys.clone()
+    slots[keys >= 0] = places[keys[keys >= 0]]
+    slots = torch.cat([slots, slots.new_full((case.padding, *slots.shape[1:]), 2**30)])
+    return hold(slots, "int32" if case.holder in ("host", "list") else case.holder, device)
 
 
 def _rows(values, dtype, case):
@@ -292,15 +327,3 @@ def _longest(stored, scale):
         return 0.0
     largest_scale = torch.as_tensor(1.0 if scale is None else scale).nan_to_num(0, 0, 0).abs().max()
     return float(stored.norm(dim=-1).max()) * float(largest_scale)
-
-
-def _runs(numbers):
-    """As in `0-63,96`."""
-    runs = []
-    for number in numbers.unique().tolist():
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    shown = [f"{first}-{last}" if last > first else f"{first}" for first, last in runs]
-    return ",".join(shown if len(shown) <= 8 else [*shown[:6], "...", shown[-1]])

@@ -46,7 +46,7 @@ class Inputs:
     last_page_lens: torch.Tensor
 
     @functools.cached_property
-    def caches(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def caches(self) -> tuple[Any, Any]:
         """K and V in the setup's layout."""
         if self.setup.packed:
             return pagefill.packed_view(self.packed, "deepseek_v32")  # type: ignore[return-value]
