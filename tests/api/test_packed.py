@@ -116,7 +116,9 @@ def new_tokens(count):
 
 
 @everywhere
-def test_write_kv_quantises_and_gather_gives_bf16(where):
+def test_write_kv_quantises_and_gather_gives_bf16(where, request):
+    if where == "interpreter":
+        request.getfixturevalue("interpreter")  # which rounds to bf16 as a GPU does
     k, slots = new_tokens(6), torch.tensor([4, 5, 6, 7, -1, 0])
     with running(where) as device:
         cache = torch.full((3, 4, 1, 656), 255, dtype=torch.uint8, device=device)

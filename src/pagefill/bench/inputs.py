@@ -49,7 +49,7 @@ class Inputs:
     def caches(self) -> tuple[Any, Any]:
         """K and V in the setup's layout."""
         if self.setup.packed:
-            return pagefill.packed_view(self.packed, "deepseek_v32")  # type: ignore[return-value]
+            return pagefill.packed_view(self.packed, "deepseek_v32")
         if self.setup.layout == "vectorized":
             return vectorized(self.k, self.v)
         return (self.k[:, 0], self.v[:, 0]) if self._token_list else (self.k, self.v)
