@@ -5,18 +5,16 @@ import os
 from collections.abc import Iterator
 
 _STORED = getattr(os.environ, "_data", None) if os.name == "posix" else None
+"""`os.environ.get` raises twice inside itself for an unset name, which every warm call would pay for."""
 
 
-def _is_on(name: str) -> bool:
-    # `os.environ.get` raises twice inside itself for an unset name, which every warm call would pay for.
-    if _STORED is not None and name.encode() not in _STORED:
-        return False
-    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+def _is_on(name: str, default: str = "") -> bool:
+    return (os.environ.get(name, "").strip().lower() or default) not in ("", "0", "false", "no", "off")
 
 
 def checks_tables() -> bool:
     """Whether to wait for the GPU and raise on a bad table, rather than give NaN for its request."""
-    return _is_on("PAGEFILL_CHECK")
+    return (_STORED is None or b"PAGEFILL_CHECK" in _STORED) and _is_on("PAGEFILL_CHECK")
 
 
 def checks_gather() -> bool:
@@ -32,6 +30,11 @@ def forbids_jit() -> bool:
 def fp8_queries() -> bool:
     """Whether an engine's plugin rounds queries to FP8 over an e4m3 cache, for FP8 products."""
     return _is_on("PAGEFILL_FP8_QUERIES")
+
+
+def shares_prefixes() -> bool:
+    """Whether an engine's plugin lets its batches read a shared prefix once."""
+    return _is_on("PAGEFILL_SHARE_PREFIXES", default="1")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """`attention`, the public call."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 
@@ -117,16 +117,22 @@ def attention(
     Returns:
         `out`, or `(out, lse)`.
     """
-    first, k, v, q_rest, cache_format = as_plain_tensors(q, k_cache, v_cache)
+    first: Any
+    k: Any
+    v: Any
+    first, k, v, q_rest, cache_format = q, k_cache, v_cache, None, ""
+    if type(q) is not torch.Tensor or type(k_cache) is not torch.Tensor:
+        first, k, v, q_rest, cache_format = as_plain_tensors(q, k_cache, v_cache)
     given = Options(
         causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
         key_indices, invariant, backend, path, q_rest, cache_format,
     )  # fmt: skip
-    table = table_of(batch)
-    require_flag("return_lse", return_lse)
+    if return_lse is not False or not isinstance(batch, Batch):
+        table_of(batch)
+        require_flag("return_lse", return_lse)
     types = eager_types(*given, first, k, v, out)
     if types is None or batch._is_wrapped:
-        out, lse = traced_attention(first, k, v, table, given, out, return_lse)
+        out, lse = traced_attention(first, k, v, batch._table, given, out, return_lse)
     else:
         out, lse = attend(first, k, v, batch, given, out, return_lse, None, types)
     return out if lse is None else (out, lse)

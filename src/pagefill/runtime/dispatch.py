@@ -23,6 +23,7 @@ from pagefill.spec.table import Table
 from pagefill.spec.warm_flags import Layer
 
 _MAX_PREPARED = 1024
+_new = tuple.__new__  # a NamedTuple's own is Python
 
 
 def attend(
@@ -42,7 +43,8 @@ def attend(
     A caller whose own memo settles what `checked` would give may pass that as `call`.
     """
     table = batch._table
-    call = call or checked(q, k, v, table, given, out, types)
+    if call is None:
+        call = checked(q, k, v, table, given, out, types)
     stream = stream_of(q.get_device())
     if stream is None:
         with made_current(q.device):
@@ -75,10 +77,10 @@ def attend(
         launch = _launch(batch, stream, setting, tokens, prepared)
 
     tensors = {}
-    for name, for_kernels in call.tensors.items():
-        tensors[name] = for_kernels(getattr(given, name))
+    for name in call.tensors:
+        tensors[name] = call.tensors[name](getattr(given, name))
     try:
-        launch(Operands(q, k, v, out, lse, call.options, tensors, call))
+        launch(_new(Operands, (q, k, v, out, lse, call.options, tensors, call)))
     except MissingBuild:
         build = choose(setting, table, tokens).kernel.build
         raise MissingBuild(

@@ -1,6 +1,5 @@
 """A checked `attention` call, remembered by its signature."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -134,11 +133,12 @@ def _signature(
         q.data_ptr() & 15, (k_address | v_address) & 15, k_address == v_address,
         (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled(),
         table.form, table.run, table.rule, of_out, types,
-        signature.of_values(given, types, q, functools.partial(_leading_count, tokens, table)),
+        given if types.compound[0] >= len(given)
+        else signature.of_values(given, types, q, lambda option: _leading_count(option, tokens, table)),
     )  # fmt: skip
 
 
-def _leading_count(tokens: int, table: Table, option: int) -> int:
+def _leading_count(option: int, tokens: int, table: Table) -> int:
     return 0 if _LEADING[option] is None else tokens if _LEADING[option] == "tokens" else table.requests
 
 

@@ -129,26 +129,25 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
 @jit
 def compare_entries(a: Args, B: tl.constexpr) -> None:
     """How far each request agrees with its leader. Kernels read only an entry's low word, so that counts."""
-    ROWS: tl.constexpr = 16
-    COLUMNS: tl.constexpr = B.block
+    REQUESTS: tl.constexpr = 16
     entries = a.table.entries
-    for first in range(0, a.layout.requests, ROWS):
-        b = tl.minimum(first + tl.arange(0, ROWS), a.layout.requests - 1)
+    for first in range(0, a.layout.requests, REQUESTS):
+        b = tl.minimum(first + tl.arange(0, REQUESTS), a.layout.requests - 1)
         leader = tl.load(member_at(a, b) + MEMBER.LEADER)
         limit = tl.minimum(
             tl.load(member_at(a, b) + MEMBER.LIMIT), tl.load(member_at(a, leader) + MEMBER.LIMIT)
         )
         start = tl.load(request_at(a, b) + REQUEST.FIRST_STEP) * a.tile_keys // a.keys_per_entry
         stop = tl.where(leader < b, (limit * a.tile_keys - 1) // a.keys_per_entry + 1, start)
-        mine = tl.load(wide(request_at(a, b) + REQUEST.BASE))[:, None]
-        theirs = tl.load(wide(request_at(a, leader) + REQUEST.BASE))[:, None]
-        differs_at = tl.full([ROWS, COLUMNS], FAR, tl.int32)
-        for column in range(0, tl.max(stop - start, 0), COLUMNS):
-            index = start[:, None] + column + tl.arange(0, COLUMNS)[None, :]
-            offset, wanted = index.to(tl.int64) * entries.stride, index < stop[:, None]
+        mine = tl.load(wide(request_at(a, b) + REQUEST.BASE))[None, :]
+        theirs = tl.load(wide(request_at(a, leader) + REQUEST.BASE))[None, :]
+        differs_at = tl.full([B.block, REQUESTS], FAR, tl.int32)  # lanes run along the first axis
+        for column in range(0, tl.max(stop - start, 0), B.block):
+            index = start[None, :] + column + tl.arange(0, B.block)[:, None]
+            offset, wanted = index.to(tl.int64) * entries.stride, index < stop[None, :]
             differs = low_word(entries, mine + offset, wanted) != low_word(entries, theirs + offset, wanted)
             differs_at = tl.minimum(differs_at, tl.where(differs, index, FAR))
-        keys = tl.minimum(tl.min(differs_at, 1).to(tl.int64) * a.keys_per_entry, FAR).to(tl.int32)
+        keys = tl.minimum(tl.min(differs_at, 0).to(tl.int64) * a.keys_per_entry, FAR).to(tl.int32)
         tl.store(member_at(a, b) + MEMBER.COMMON, tl.minimum(keys // a.tile_keys, limit))
 
 

@@ -47,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     grow_registers<CONSUMER_REGISTERS>();
     prefetch(a, item_slot(0), ConsumerId{warpgroup - 1});
     wait_for_previous_kernel();
+    if (QueryRing queries; warpgroup == 1) load_queries(a, item_slot(0), queries);  // while the producer loads K
     if (has_merges(a)) note_start(a);
     consume(a, ConsumerId{warpgroup - 1});
     if (has_merges(a)) merge_parts(a);

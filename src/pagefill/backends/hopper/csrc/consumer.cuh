@@ -59,8 +59,7 @@ struct Consumer {
   DEVICE void modify_scores(float (&s)[N], const TileIterator& iter, bool unmasked) const {
     if constexpr (HAS_METADATA) metadata.wait_full();
     scores.apply(a, s, iter.first_key(), metadata.tile());
-    if constexpr (KEY_INDICES)
-      combine_columns(s, metadata.tile() + KeyMetadata::BIASES, [](float score, float bias) { return score + bias; });
+    if constexpr (KEY_INDICES) mask_columns(s, metadata.tile() + KeyMetadata::SEEN);
     else if (!unmasked) apply_mask(a, s, item(), id, iter.first_key());
   }
 

@@ -79,6 +79,11 @@ DEVICE void scale_columns(float (&s)[N], u32 factors) {
   combine_columns(s, factors, [](float score, float factor) { return score * factor; });
 }
 
+template <int N>
+DEVICE void mask_columns(float (&s)[N], u32 seen_keys) {
+  combine_columns(s, seen_keys, [](float score, float seen) { return seen ? score : minus_infinity(); });
+}
+
 // Which score gives byte j of register i of an FP8 P. convert.cuh puts V's keys in the same order.
 constexpr int fp8_source(int i, int j) { return i / 2 * 8 + i % 2 * 2 + j / 2 * 4 + j % 2; }
 

@@ -54,15 +54,15 @@ struct Merges {
   static constexpr u32 COPIED = 128;
   u32 tiles, tile_rows, rows;
   const Merge* all;
+  Merge* copies;
   const u32* sources;
 
   DEVICE explicit Merges(const Plan& plan)
       : tiles(plan.merges), tile_rows(tiles * plan.merge_rows), rows(tile_rows + plan.row_merges),
-        all(&plan.merge(0)), sources(plan.sources()) {}
+        all(&plan.merge(0)), copies(&in_shared<Merge>(fresh(QueryRing().tile()))), sources(plan.sources()) {}
 
-  static DEVICE Merge* copies() { return &in_shared<Merge>(QueryRing().tile()); }
   DEVICE void copy_first(u32 number) const {
-    if (number < min(tiles, COPIED)) copies()[number] = all[number];
+    if (number < min(tiles, COPIED)) copies[number] = all[number];
   }
 };
 
@@ -76,7 +76,7 @@ struct MergedRow {
     of_tile = index < merges.tile_rows;
     row_in_tile = of_tile ? index / merges.tiles : 0;
     const u32 number = of_tile ? index - row_in_tile * merges.tiles : index - merges.tile_rows + merges.tiles;
-    merge = (of_tile && number < Merges::COPIED ? Merges::copies() : merges.all)[number];
+    merge = (of_tile && number < Merges::COPIED ? merges.copies : merges.all)[number];
   }
   DEVICE u32 partial_row(const Merges& merges, int part) const {
     const u32 number = merge.first_part + part;

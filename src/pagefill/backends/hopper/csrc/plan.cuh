@@ -7,7 +7,7 @@ struct Plan : Header {
   template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
   DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }
   DEVICE const Merge& merge(int index) const { return at<Merge>(merges_at)[index]; }
-  DEVICE const Listed& listed(int place) const { return at<Listed>(listed_at)[place]; }
+  DEVICE const u32* listed_token(u32 place) const { return at<u32>(__ldg(&listed_at) + place * (sizeof(Listed) / 4)); }
   DEVICE const u32* sources() const { return at<u32>(sources_at); }
   DEVICE const RowMask& row_mask(int token) const { return at<RowMask>(row_masks_at)[token]; }
   DEVICE const u32* faults(int request) const { return at<u32>(faults_at) + request * shares; }

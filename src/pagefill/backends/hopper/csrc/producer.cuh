@@ -4,10 +4,10 @@
 #include "queue.cuh"
 
 DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
-  constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
+  constexpr int ROWS = QUERY_ROWS % 128 ? min_of(QUERY_ROWS, 64) : 128;  // at a time
   using Rows = WarpRows<ROWS, 8>;
   ring.wait_empty();
-  ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
+  ROLLED for (int first = 0; first < QUERY_ROWS; first += ROWS) {
     const Row row = a.with_token(Row(item, item.head, first + Rows::mine()), item);
     const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
     const u32 tile = ring.tile() + QueryTile::at(first, 0);
@@ -25,12 +25,13 @@ DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
 
 // This thread's key's share of the tile's KeyMetadata.
 struct MetadataOfKey {
-  float k_scale, v_scale, bias;
+  float k_scale, v_scale;
   int position;
+  bool seen;
 
   DEVICE MetadataOfKey(const Args& a, Item& item, const KeyLocation& location) {
     if constexpr (KEY_INDICES) {
-      bias = location.seen ? 0 : minus_infinity();
+      seen = location.seen;
       if (WarpKeys::has_mine() && !location.seen && int(location.entry) >= 0) item.flagged = true;  // beyond the pool
     }
     if constexpr (K_SCALE_PER_KEY)
@@ -50,7 +51,7 @@ struct MetadataOfKey {
       if constexpr (K_SCALE_PER_KEY) in_shared<float>(mine + KeyMetadata::K_SCALES) = k_scale;
       if constexpr (V_SCALE_PER_KEY) in_shared<float>(mine + KeyMetadata::V_SCALES) = v_scale;
       if constexpr (POSITION_PER_KEY) in_shared<int>(mine + KeyMetadata::POSITIONS) = position;
-      if constexpr (KEY_INDICES) in_shared<float>(mine + KeyMetadata::BIASES) = bias;
+      if constexpr (KEY_INDICES) in_shared<float>(mine + KeyMetadata::SEEN) = seen;
     }
     arrive_warp(ring.full());
     ring.advance();
@@ -62,11 +63,11 @@ struct MetadataOfKey {
 // in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
 DEVICE void produce(const Args& a) {
   constexpr bool TRANSPOSES = FP8_MMA && CONVERTS_VALUES;
-  constexpr bool DRAWS_EARLY = !TRANSPOSES;  // transposing V leaves no register to hold a ticket in
+  constexpr bool DRAWS_EARLY = !TRANSPOSES && CONSUMERS < 3;  // those leave no register to hold a ticket in
   Loader<Keys> keys;
   Loader<Values> values;
   Converter<Values> converter;
-  QueryRing queries;
+  QueryRing queries = QueryRing().next();  // a consumer loads the first item's
   MetadataRing metadata;
   KeyLocation previous;
   int tiles = 0;
@@ -80,7 +81,8 @@ DEVICE void produce(const Args& a) {
     if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
     u32 entry = table.look_up(a, iter, 0);
     int ticket;
-    wait_for_previous_kernel();
+    if (n == 0) wait_for_previous_kernel();
+    else if (Q_IN_REGISTERS) load_queries(a, item, queries);
     ROLLED for (; !iter.done(); iter.step++) {
       const KeyLocation location(a, item, iter, head, entry);
       const MetadataOfKey key_metadata(a, item, location);
@@ -88,13 +90,12 @@ DEVICE void produce(const Args& a) {
       if (DRAWS_EARLY && iter.at_last()) ticket = draw_ticket(a);
 
       keys.load(a, location);
-      if (Q_IN_REGISTERS && iter.at_first()) load_queries(a, item, queries);
       if (V_LAGS_K ? tiles > 0 : !LATENT) values.load(a, V_LAGS_K ? previous : location);
       if (TRANSPOSES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
       previous = location;
       tiles++;
       if constexpr (HAS_METADATA) key_metadata.store(metadata);
-      if (!Q_IN_REGISTERS && iter.at_first()) load_queries(a, item, queries);
+      if (!Q_IN_REGISTERS && n > 0 && iter.at_first()) load_queries(a, item, queries);
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
     if (uniform(warp()) == 0) load_item(a, n + 1, item_of_ticket(a, ticket));

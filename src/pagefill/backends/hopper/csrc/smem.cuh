@@ -56,8 +56,8 @@ DEVICE void wait_both_full(const First& first, const Second& second) {
 struct KeyMetadata {
   static constexpr int K_SCALES = 0, V_SCALES = K_SCALE_PER_KEY * TILE_KEYS * 4;
   static constexpr int POSITIONS = V_SCALES + V_SCALE_PER_KEY * TILE_KEYS * 4;
-  static constexpr int BIASES = POSITIONS + POSITION_PER_KEY * TILE_KEYS * 4;  // 0, or -inf where there is no key
-  static constexpr int BYTES = BIASES + KEY_INDICES * TILE_KEYS * 4;
+  static constexpr int SEEN = POSITIONS + POSITION_PER_KEY * TILE_KEYS * 4;
+  static constexpr int BYTES = SEEN + KEY_INDICES * TILE_KEYS * 4;
 };
 
 struct NoRing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };
@@ -74,7 +74,8 @@ using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVER
 using OwnValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, LATENT ? 0 : STAGES>;
 using ValueRing = Choose<LATENT, KeyRing, OwnValueRing>;
 using HandoffRing = Ring<OwnValueRing, HANDOFF_BYTES, WIDE_LOOP, 4>;
-using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, HAS_METADATA ? 2 : 0, SOFTMAX_WARPS>;
+constexpr int METADATA_STAGES = KEY_INDICES ? STAGES + 2 * WIDENS : HAS_METADATA ? 2 : 0;
+using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, METADATA_STAGES, SOFTMAX_WARPS>;
 
 // A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has loaded
 // the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.

@@ -17,7 +17,7 @@ struct TableRow {
 
   DEVICE TableRow(const Args& a, const Item& item)
       : start(KEY_INDICES ? reinterpret_cast<const char*>(number_at(a.options.key_indices, uniform(item.base), uniform(item.head), 0))
-                          : a.entries.data + uniform(item.base) * a.entries.size),
+                          : a.entries.data + uniform(item.base * a.entries.size)),
         base(uniform(item.base)) {}
 
   // For this thread's key of the tile `ahead` steps on.
