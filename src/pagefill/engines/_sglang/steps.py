@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from pagefill import Batch
+from pagefill import Batch, env
 
 
 class Kind(NamedTuple):
@@ -86,6 +86,7 @@ class Step:
 
         batch = Batch.from_token_table(
             cu_q, table, rows, lens, self.page_size, tree_mask=self.trees,
+            share_prefixes=env.shares_prefixes(),
             key_ranges=self._key_ranges(kind, tokens, cu_q, skipped),
             max_kv_tokens=None if self.host_lens is None else int(self.host_lens.sum()),
         )  # fmt: skip

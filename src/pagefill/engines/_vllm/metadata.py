@@ -17,7 +17,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
 
-from pagefill import Batch
+from pagefill import Batch, env
 from pagefill.engines._startup import announce, finish_builds, start_builds
 from pagefill.engines._vllm import ahead
 
@@ -105,7 +105,9 @@ class PagefillBuilder(AttentionMetadataBuilder):
             lens = common.dcp_local_seq_lens
         if table.shape[0] != lens.shape[0]:
             table = table[: lens.shape[0]]
-        return Batch.from_block_table(common.query_start_loc, table, lens, **keywords)
+        return Batch.from_block_table(
+            common.query_start_loc, table, lens, share_prefixes=env.shares_prefixes(), **keywords
+        )
 
     def _add_spans(self, metadata: PagefillMetadata) -> None:
         common = metadata.common
