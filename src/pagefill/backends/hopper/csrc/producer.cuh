@@ -70,9 +70,11 @@ DEVICE void produce(const Args& a) {
   QueryRing queries = QueryRing().next();  // a consumer loads the first item's
   MetadataRing metadata;
   KeyLocation previous;
-  int tiles = 0;
+  int tiles = 0, ticket = 0;
 
   for (u32 n = 0;; n++) {
+    if (uniform(warp()) == 0 && n > 0) load_item(a, n, item_of_ticket(a, ticket));
+    barrier_sync(ALL_PRODUCERS, 128);
     Item& item = item_slot(n);
     TileIterator iter(item);
     if (iter.done()) break;
@@ -80,7 +82,6 @@ DEVICE void produce(const Args& a) {
     const u32 head = uniform(item.head);
     if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
     u32 entry = table.look_up(a, iter, 0);
-    int ticket;
     if (n == 0) wait_for_previous_kernel();
     else if (Q_IN_REGISTERS) load_queries(a, item, queries);
     ROLLED for (; !iter.done(); iter.step++) {
@@ -98,8 +99,6 @@ DEVICE void produce(const Args& a) {
       if (!Q_IN_REGISTERS && n > 0 && iter.at_first()) load_queries(a, item, queries);
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
-    if (uniform(warp()) == 0) load_item(a, n + 1, item_of_ticket(a, ticket));
-    barrier_sync(ALL_PRODUCERS, 128);
   }
   if (V_LAGS_K && tiles > 0) values.load(a, previous);
   if (TRANSPOSES && tiles > 0) converter.convert_next();
