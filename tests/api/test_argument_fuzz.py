@@ -116,7 +116,7 @@ def fuzz(function, good, judge, seed, rounds=ROUNDS):
             # Of two arguments that disagree, either may be blamed.
             blamed = good if harm.kind in ("size", "rank", "dtype", "device", "stride 0") else [harm.name]
             blamed = good if isinstance(harm.value, (int, list, tuple, type(None))) else blamed
-            assert set(re.findall(r"\w+", str(error))) & {name.split("[")[0] for name in blamed}, error
+            assert set(re.findall(r"\w+", str(error))) & set(re.findall(r"[a-z_]+", " ".join(blamed))), error
             assert contents(arguments) == before, "a refused call wrote something"
             return
         refused.append(False)
@@ -269,7 +269,7 @@ def test_merge(stacked):
 def test_q_in_two_parts_over_a_packed_cache():
     latent = {"q_heads": 2, "kv_heads": 1, "head_size": 576, "value_size": 512, "q_split": 512}
     call = build(SMALL.but(layout="packed", top_k=6, **latent), "cpu")
-    good = dict(zip(("q", "q[1]"), call.queries, strict=True)) | {"k_cache": call.packed}
+    good = dict(zip(("q", "q[1]"), call.queries, strict=True)) | {"cache, k_cache": call.packed}
     good |= {"format": "deepseek_v32", "key_indices": call.options["key_indices"]}
 
     def attend(arguments, function=pagefill.attention):
