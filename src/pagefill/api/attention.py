@@ -123,16 +123,17 @@ def attention(
     first, k, v, q_rest, cache_format = q, k_cache, v_cache, None, ""
     if type(q) is not torch.Tensor or type(k_cache) is not torch.Tensor:
         first, k, v, q_rest, cache_format = as_plain_tensors(q, k_cache, v_cache)
-    given = Options(
+    values = (
         causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
         key_indices, invariant, backend, path, q_rest, cache_format,
     )  # fmt: skip
     if return_lse is not False or not isinstance(batch, Batch):
         table_of(batch)
         require_flag("return_lse", return_lse)
-    types = eager_types(*given, first, k, v, out)
+    types = eager_types(*values, first, k, v, out)
     if types is None or batch._is_wrapped:
-        out, lse = traced_attention(first, k, v, batch._table, given, out, return_lse)
+        out, lse = traced_attention(first, k, v, batch._table, Options(*values), out, return_lse)
     else:
+        given = tuple.__new__(Options, values)  # which is quicker, but cannot be traced
         out, lse = attend(first, k, v, batch, given, out, return_lse, None, types)
     return out if lse is None else (out, lse)

@@ -95,7 +95,12 @@ class GpuKernel:
         raise NotImplementedError
 
     def bind(self, table: Table, plan: torch.Tensor, stream: Stream) -> Callable[[Operands], None]:
-        entries, notes, device, plan_at = _entries(table), vars(plan)["_pagefill"], stream[0], plan.data_ptr()
+        entries, notes, device, plan_at = (
+            _entries(table),
+            plan.__dict__["_pagefill"],
+            stream[0],
+            plan.data_ptr(),
+        )
         lse_bytes = 4 * notes.layout.partial_rows * self.planner.heads
         out_bytes = lse_bytes * self.problem.cache.value_size
         shared = shared_scratch(plan, stream, out_bytes + lse_bytes)
@@ -155,7 +160,8 @@ def _entries(table: Table) -> Entries:
     entries = table.entries
     if entries is None:
         return Entries()
-    return Entries(entries.data_ptr(), entries.itemsize, entries.stride()[-1] * entries.itemsize)
+    size = entries.itemsize
+    return Entries(entries.data_ptr(), size, entries.stride()[-1] * size)
 
 
 def key_words(problem: Problem) -> list[str]:

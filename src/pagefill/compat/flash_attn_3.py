@@ -158,7 +158,8 @@ def flash_attn_with_kvcache(
     `q` is `[B, q_len, Hq, D]`, or `[T, Hq, D]` with `cu_seqlens_q`. Returns the output; with
     `return_softmax_lse`, also lse, `[B, Hq, q_len]` or `[Hq, T]`, and two empty tensors for partial results.
     """
-    refuse_given(sm_margin=sm_margin)
+    if type(sm_margin) is not int or sm_margin:
+        refuse_given(sm_margin=sm_margin)
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
     out, lse = attend_to_cache(
         q, k_cache, v_cache, (k, v, cu_seqlens_k_new, rotary),

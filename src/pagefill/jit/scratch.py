@@ -9,10 +9,10 @@ from pagefill.spec.batch_state import Stream
 
 
 class Scratch:
-    """It lasts while some batch has a use for it. Hold `lock` from reading `address` to the last launch."""
+    """Hold `lock` from reading `address` to the last launch."""
 
-    def __init__(self) -> None:
-        self.lock, self.address = threading.Lock(), 0
+    def __init__(self, stream: Stream | None = None) -> None:
+        self.stream, self.lock, self.address = stream, threading.Lock(), 0
         self._memory: torch.Tensor | None = None
         self._nbytes = 0
 
@@ -26,11 +26,17 @@ class Scratch:
 
 
 _of_streams: weakref.WeakValueDictionary[Stream, Scratch] = weakref.WeakValueDictionary()
+"""Each lasts while some batch has a use for it."""
+_latest = Scratch()
+"""And this one until another stream needs one, since the next batch is likely to."""
 
 
 def shared_scratch(like: torch.Tensor, stream: Stream, nbytes: int) -> Scratch | None:
     """None while a graph is captured. Each call then takes its own from the graph's pool and gives it back,
     so that a batch that is kept for the graph holds none."""
-    if stream[0] < 0 or stream[2] is not None:
-        return None
-    return (_of_streams.get(stream) or _of_streams.setdefault(stream, Scratch())).grown(like, nbytes)
+    global _latest
+    if (scratch := _latest).stream != stream:
+        if stream[0] < 0 or stream[2] is not None:
+            return None
+        _latest = scratch = _of_streams.setdefault(stream, Scratch(stream))
+    return scratch.grown(like, nbytes)

@@ -1,5 +1,6 @@
 """Stores the same number of new tokens after each request's cached keys, and counts them, in one kernel."""
 
+import threading
 from collections.abc import Callable
 
 import torch
@@ -37,12 +38,15 @@ def appender(cache: Cache, k: Written, v: Written, table: Table) -> Appender:
     device, programs = k.new.get_device(), -(-write.tokens * cache.heads // build.tile)
     wide_entries, wide_lens = table.entries.dtype is torch.int64, table.kv_lens.dtype is torch.int64
 
+    of_write, of_table, lock = layer.write, layer.table, threading.Lock()
+    new_k, new_v, k_pool, v_pool = of_write.new_k, of_write.new_v, of_write.k.cache, of_write.v.cache
+    of_entries, of_lens = of_table.entries, of_table.lens
+
     def append(k: int, v: int, k_cache: int, v_cache: int, entries: int, cached: int, lens: int) -> None:
-        a = _Args.from_buffer_copy(layer)
-        write, table, a.lens = a.write, a.table, lens
-        write.new_k.data, write.new_v.data, write.k.cache.data, write.v.cache.data = k, v, k_cache, v_cache
-        table.entries.data, table.lens.data = entries + wide_entries, cached + wide_lens
-        launch(device, programs, a)
+        with lock:
+            new_k.data, new_v.data, k_pool.data, v_pool.data, layer.lens = k, v, k_cache, v_cache, lens
+            of_entries.data, of_lens.data = entries + wide_entries, cached + wide_lens
+            launch(device, programs, layer)
 
     return append
 

@@ -1,5 +1,6 @@
 """Stores new tokens' K and V in a cache of any layout, in one kernel."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,18 +81,27 @@ def writer(cache: Cache, k: Written, v: Written | None, compute_scales: bool) ->
     heads, k_has_scales = cache.heads, isinstance(k.scale, torch.Tensor)
     v_has_scales = v is not None and isinstance(v.scale, torch.Tensor)
 
+    new_k, new_v, k_scales, v_scales, of_slots = (
+        layer.new_k,
+        layer.new_v,
+        layer.k.scales,
+        layer.v.scales,
+        layer.slots,
+    )
+    lock = threading.Lock()
+
     def write(k: Any, v: Any, slots: torch.Tensor) -> None:
-        a = WriteArgs.from_buffer_copy(layer)
-        a.slots = column(slots)
-        a.tokens = tokens = slots.shape[0]
-        a.new_k.data = k[0].data_ptr()
-        if k_has_scales:
-            a.k.scales.data = k[2].data_ptr()
-        if v is not None:
-            a.new_v.data = v[0].data_ptr()
-            if v_has_scales:
-                a.v.scales.data = v[2].data_ptr()
-        launch(device, -(-tokens * heads // tile), a)
+        with lock:
+            of_slots.data, of_slots.stride = column(slots)
+            layer.tokens = tokens = slots.shape[0]
+            new_k.data = k[0].data_ptr()
+            if k_has_scales:
+                k_scales.data = k[2].data_ptr()
+            if v is not None:
+                new_v.data = v[0].data_ptr()
+                if v_has_scales:
+                    v_scales.data = v[2].data_ptr()
+            launch(device, -(-tokens * heads // tile), layer)
 
     return write
 

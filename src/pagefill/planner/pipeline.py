@@ -1,6 +1,7 @@
 """Launches the planner. Grids and working space depend on shapes alone, so a graph can replay them."""
 
-from typing import get_args
+import threading
+from typing import Any, cast, get_args
 
 import torch
 import triton.language as tl
@@ -89,24 +90,27 @@ class Pipeline:
             a.rule = RuleArgs(_RULES.index(table.rule), (), data.shape[0], data.stride(0), masking)
         if table.entries is not None and requests:
             a.checks = _checks(build, table, a.keys_per_entry, pages * page_size)
+        present = {field: name for field, name in COLUMNS.items() if getattr(table, field) is not None}
         self._columns = [
-            (name, field) for field, name in COLUMNS.items() if getattr(table, field) is not None
+            (Table._fields.index(field), getattr(a.table, name), getattr(table, field).dtype is torch.int64)
+            for field, name in present.items()
         ]
-        for name, field in self._columns:
-            getattr(a.table, name).data -= getattr(table, field).data_ptr()
+        self._programs, self._lock = 1 + a.checks.checkers, threading.Lock()
 
     def __call__(self, table: Table, packing: Packing | None) -> torch.Tensor:
-        layout, a = self._layout, Args.from_buffer_copy(self._a)
+        layout, tensors = self._layout, cast(Any, table)
         plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
-        vars(plan)["_pagefill"] = PlanNotes(layout)
-        device, at, columns = plan.get_device(), plan.data_ptr(), a.table
+        plan.__dict__["_pagefill"] = PlanNotes(layout)
+        with self._lock:
+            for field, values, is_wide in self._columns:
+                values.data = tensors[field].data_ptr() + is_wide
+            a = Args.from_buffer_copy(self._a)
+        device, at = plan.get_device(), plan.data_ptr()
         a.plan, a.sorted, a.order = at, at + 4 * layout.sorted_at, at + 4 * layout.order_at
-        for name, field in self._columns:
-            getattr(columns, name).data += getattr(table, field).data_ptr()
         if packing is not None:
             a.packed, a.capacity = column(packing.starts), packing.capacity
 
-        stages, programs = _REQUESTS | _TILES, 1 + a.checks.checkers
+        stages, programs = _REQUESTS | _TILES, self._programs
         if self._rule != "none":  # what is seen, and so what is checked, depends on the row masks
             a.rule.data = column(table.rule_data)
             self._run(device, 1, a, _REQUESTS)
@@ -114,7 +118,8 @@ class Pipeline:
             self._run(device, programs, a, 0)
             stages, programs = _TILES, 1
         if layout.tiles <= MAX_SORTED:
-            self._run(device, programs, a, stages | _GROUPS | _SORT | _QUEUE)
+            a.stages = stages | _GROUPS | _SORT | _QUEUE
+            self._kernel(device, programs, a)
         else:
             self._run(device, programs, a, stages)
             ranking, order = plan[layout.ranking_at :][: layout.tiles].sort(stable=True, descending=True)

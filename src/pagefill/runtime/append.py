@@ -47,6 +47,10 @@ class Append:
             if memory.may_overlap(k_cache, v_cache):
                 return None
             self._good_gaps.add(gap)
-        lens = torch.empty_like(cached, dtype=torch.int32)
+        lens = (
+            torch.empty_like(cached)
+            if cached.dtype is torch.int32
+            else torch.empty_like(cached, dtype=torch.int32)
+        )
         self._launch(k_at, v_at, k_cache_at, v_cache_at, table.data_ptr(), cached.data_ptr(), lens.data_ptr())
         return lens

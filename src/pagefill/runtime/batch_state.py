@@ -14,7 +14,7 @@ def state_of(batch: Batch, device: torch.device, stream: Stream, is_on_device: b
     state = batch._states.get(stream)
     if state is None:
         state = BatchState(batch._table if is_on_device else moved(batch._table, device, stream))
-        kind = device.type
+        kind = "cuda" if is_on_device else device.type
         if kind == "cpu" or (env.checks_tables() and not is_capturing(stream)):
             state.table_snapshot = {name: tensor.clone() for name, tensor in _derived_from(batch, device)}
         if kind != "meta":  # every recording must see its launches

@@ -11,10 +11,10 @@ from pagefill.planner.validation import check_key_indices, check_table
 from pagefill.runtime.batch_state import require_unchanged, state_of
 from pagefill.runtime.gather_indices import check_kept, kept_indices
 from pagefill.runtime.gather_path import Gatherer, gathered_table
-from pagefill.runtime.memo import Call, checked, require_own_memory
+from pagefill.runtime.memo import Call, checked, recall_call, require_own_memory
 from pagefill.runtime.path_choice import Choice, Prepared, Setting, choose
 from pagefill.spec.batch import Batch
-from pagefill.spec.batch_state import BatchState, Indices, PlanKey, Stream
+from pagefill.spec.batch_state import BatchState, Indices, Stream
 from pagefill.spec.call import check_batch
 from pagefill.spec.memory import Types
 from pagefill.spec.options import Options
@@ -37,14 +37,18 @@ def attend(
     lse: torch.Tensor | None = None,
     types: Types | None = None,
     call: Call | None = None,
+    prepared: Prepared | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`out`, and lse if it is wanted. This runs for every layer, and is written for speed.
 
-    A caller whose own memo settles what `checked` would give may pass that as `call`.
+    A caller whose own memo settles what `checked` would give may pass that as `call`, and likewise
+    what `checked_batch` would as `prepared`.
     """
     table = batch._table
     if call is None:
-        call = checked(q, k, v, table, given, out, types)
+        call = (
+            recall_call((q, k, v, table, given, out, types)) if types else checked(q, k, v, table, given, out)
+        )
     stream = stream_of(q.get_device())
     if stream is None:
         with made_current(q.device):
@@ -54,7 +58,8 @@ def attend(
     problem = setting.problem
     state = batch._states.get(stream)
     launch = state and state.launches.get((setting, tokens))
-    prepared = None if launch else _checked_batch(setting, table, tokens)
+    if not (launch or prepared):
+        prepared = checked_batch(setting, table, tokens)
     if out is None:
         out = call.new_out(q)
     else:
@@ -90,7 +95,7 @@ def attend(
     return out, lse
 
 
-def _checked_batch(setting: Setting, table: Table, tokens: int) -> Prepared | None:
+def checked_batch(setting: Setting, table: Table, tokens: int) -> Prepared | None:
     """Check a batch's shapes, or recall that they have passed. Only a table on the GPU is prepared for."""
     key = table.signature(), tokens
     prepared = setting.prepared.get(key)
@@ -112,7 +117,7 @@ def kept_plan(
     if choice.route is not None:
         indices = kept_indices(state, setting.problem.cache, choice.route)
         packing = Packing(indices.starts, choice.route.capacity)
-    key = PlanKey(planner, tokens, choice.route)
+    key = planner, tokens, choice.route
     if (plan := state.plans.get(key)) is None:
         make_plan = prepared.make_plan if prepared else planner.prepare(state.table, tokens)
         plan = state.plans[key] = make_plan(state.table, packing)

@@ -1,5 +1,6 @@
 """A checked `attention` call, remembered by its signature."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,11 +45,9 @@ def checked(
     table: Table,
     given: Options,
     out: torch.Tensor | None,
-    types: Types | None = None,
 ) -> Call:
-    """Check a call, or recall that its like has passed. `types` are those of `*given, q, k, v, out`."""
-    types = types or memory.eager_types(*given, q, k, v, out)
-    return signature.recall(_calls, _signature, _check, (q, k, v, table, given, out, types))
+    """Check a call, or recall that its like has passed."""
+    return recall_call((q, k, v, table, given, out, memory.eager_types(*given, q, k, v, out)))
 
 
 def _check(
@@ -117,21 +116,21 @@ def _signature(
     """The count of tokens is left out where it can be, since it always changes."""
     tokens, heads, size = q.shape
     k_address, v_address = k.data_ptr(), v.data_ptr()
-    of_out = None
+    of_out, has_gradients = None, torch.is_grad_enabled()
     if out is not None:
         out_tokens, out_heads, out_size = out.shape
         # Whether strided elements overlap can depend on how many tokens there are.
         length = out_tokens == tokens > 1 and out.is_contiguous() or (out_tokens, tokens)  # noqa: RUF021
         of_out = (
             length, out_heads, out_size, out.stride(), out.dtype, out.device, out.data_ptr() & 15,
-            out.requires_grad and torch.is_grad_enabled(),
+            has_gradients and out.requires_grad,
         )  # fmt: skip
     return (
         heads, size, tokens > 0, q.stride(), q.dtype, q.device,
         k.shape, k.stride(), k.dtype, k.device,
         v.shape, v.stride(), v.dtype, v.device,
         q.data_ptr() & 15, (k_address | v_address) & 15, k_address == v_address,
-        (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled(),
+        has_gradients and (q.requires_grad or k.requires_grad or v.requires_grad),
         table.form, table.run, table.rule, of_out, types,
         given if types.compound[0] >= len(given)
         else signature.of_values(given, types, q, lambda option: _leading_count(option, tokens, table)),
@@ -140,6 +139,10 @@ def _signature(
 
 def _leading_count(option: int, tokens: int, table: Table) -> int:
     return 0 if _LEADING[option] is None else tokens if _LEADING[option] == "tokens" else table.requests
+
+
+recall_call = functools.partial(signature.recall, _calls, _signature, _check)
+"""`checked`, of a tuple of its arguments and then the types of `*given, q, k, v, out`."""
 
 
 def require_own_memory(

@@ -22,14 +22,13 @@ def recall(
     """`check(*call)`, or what it gave for an equal `sign(*call)`. The call's first argument is a tensor."""
     signature: Signature | None
     try:
-        # No signature shows a tangent, or the GPU that meta tensors stand for.
-        signature = sign(*call) if forward_ad._current_level < 0 and not call[0].is_meta else None
+        signature = sign(*call) if forward_ad._current_level < 0 else None  # no signature shows a tangent
         found = memo.get(signature or ())
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # the checks will say why
         signature = found = None
     if found is None:
         found = check(*call)
-        if signature is not None:
+        if signature is not None and not call[0].is_meta:  # nor the GPU that meta tensors stand for
             if len(memo) >= MAX_CALLS:
                 memo.clear()
             memo[signature] = found
@@ -50,7 +49,7 @@ def of_values(
         if index >= len(values):
             break
         value = values[index]
-        if not isinstance(value, torch.Tensor):
+        if isinstance(value, (tuple, list)):
             parts[index] = (*value, *map(type, value))
             continue
         shape: tuple[object, ...] = value.shape

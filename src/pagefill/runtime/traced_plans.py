@@ -15,7 +15,7 @@ from pagefill.runtime.dispatch import kept_plan
 from pagefill.runtime.gather_indices import key_bound
 from pagefill.runtime.path_choice import MAX_KEYS_PER_TOKEN, Setting, choose, setting_for
 from pagefill.spec.batch import Batch
-from pagefill.spec.batch_state import BatchState, Indices, IndicesKey, PlanKey
+from pagefill.spec.batch_state import BatchState, Indices, IndicesKey
 from pagefill.spec.cache import VECTOR_BYTES, Strides
 from pagefill.spec.call import check_batch
 from pagefill.spec.problem import Problem
@@ -99,7 +99,7 @@ def planned_batch(setting: Setting, table: Table, tokens: int, plans: Sequence[t
         stream = current_stream(device)
     if vars(plan).get("_pagefill_stream") == stream:
         state = state_of(batch, device, stream)
-        state.plans[PlanKey(choice.kernel.planner, tokens, choice.route)] = plan
+        state.plans[choice.kernel.planner, tokens, choice.route] = plan
         if choice.route is not None and choice.route.name == "helper" and starts.numel():
             state.indices[IndicesKey(cache.pages, cache.page_size, choice.route)] = Indices(slots, starts)
     return batch

@@ -54,7 +54,8 @@ def store(
     if not isinstance(slots, Tensor):
         slots = as_integers("slots", slots, ["tokens"])
     call = k, v, k_cache, v_cache, slots, k_scale, v_scale, compute, cache_format
-    types = types or memory.eager_types(k_scale, v_scale, compute, *call[:5])
+    if types is None:
+        types = memory.eager_types(k_scale, v_scale, compute, *call[:5])
     cache, run, (k_number, v_number), extents = signature.recall(_writes, _signature, _check, (*call, types))
     stream = stream_of(k.get_device())
     if stream is None:
@@ -62,7 +63,8 @@ def store(
             return store(*call)
 
     step, token, k_start, k_stop, v_start, v_stop = extents
-    reach = step * slots.shape[0] + token
+    tokens = slots.shape[0]
+    reach = step * tokens + token
     near = False
     for source in (k, v, k_number is _GIVEN and k_scale, v_number is _GIVEN and v_scale):
         if source is not None and source is not False:
@@ -71,11 +73,12 @@ def store(
             near = near or (start < k_stop and k_start < stop) or (start < v_stop and v_start < stop)
     if near or compute:
         _require_own_memory(*call)
-    if slots.is_cpu or (env.checks_tables() and not is_capturing(stream) and not slots.is_meta):
+    on_host = slots.is_cpu
+    if on_host or (env.checks_tables() and not is_capturing(stream) and not slots.is_meta):
         _check_slots(slots, cache)
-    if slots.shape[0] == 0:
+    if tokens == 0:
         return None
-    if slots.is_cpu and not k.is_cpu:
+    if on_host and not k.is_cpu:
         refuse_capture("slots", stream)
         slots = upload(slots, k.device)
     v_side = None if v is None else (v, v_cache, _in_fp32(v_scale) if v_number is _GIVEN else v_number)
@@ -120,7 +123,7 @@ def _of_side(new: Any, cache: Any, tokens: int) -> signature.Signature:
     return (
         rows >= tokens, rows > 0, heads, size, new.stride(), new.dtype, new.device, new.data_ptr() & 15,
         cache.data_ptr(), cache.shape, cache.stride(), cache.dtype, cache.device,
-        (new.requires_grad or cache.requires_grad) and torch.is_grad_enabled(),
+        torch.is_grad_enabled() and (new.requires_grad or cache.requires_grad),
     )  # fmt: skip
 
 

@@ -54,7 +54,8 @@ class Batch:
         cu_q, requests = _query_bounds(cu_seqlens_q)
         entries = _by_request("block_table", block_table, cu_q, requests, "max_pages")
         lens = _by_request("kv_lens", kv_lens, cu_q, requests)
-        return cls(_with_keywords(Table("block_table", cu_q, entries, kv_lens=lens), **keywords))
+        table = Table("block_table", cu_q, entries, None, lens)
+        return cls(_with_keywords(table, **keywords) if keywords else table)
 
     @classmethod
     def from_page_list(

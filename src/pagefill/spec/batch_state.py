@@ -30,11 +30,8 @@ class Indices(NamedTuple):
     starts: torch.Tensor
 
 
-class PlanKey(NamedTuple):
-    planner: Hashable
-    tokens: int
-    route: Route | None
-    """A plan holds its route's starts, and the layers of one batch may take different routes."""
+PlanKey = tuple[Hashable, int, Route | None]
+"""The planner, the count of tokens, and the route, since a plan holds its route's starts."""
 
 
 class IndicesKey(NamedTuple):

@@ -10,6 +10,7 @@ from pagefill.errors import refusal, require_tensor, shown
 Form = Literal["block_table", "page_list", "token_table", "varlen"]
 Rule = Literal["none", "mask", "tree_mask", "key_ranges"]
 Integers = torch.Tensor | Sequence[int] | Sequence[Sequence[int]]
+_INTEGERS = (torch.int32, torch.int64)
 
 
 class Table(NamedTuple):
@@ -47,12 +48,13 @@ class Table(NamedTuple):
 
     def signature(self) -> tuple[object, ...] | None:
         """All that the host knows of it, short of addresses; or None if any of it is not on a GPU."""
-        parts: list[object] = [*self]
-        for index, field in enumerate(self):
-            if isinstance(field, torch.Tensor):
-                if (device := field.get_device()) < 0:
+        form, cu_q, entries, starts, kv_lens, last_page_lens, run, bound, rule, data, shares = self
+        parts: list[object] = [form, run, bound, rule, shares, kv_lens is None]
+        for tensor in (cu_q, entries, starts, kv_lens, last_page_lens, data):
+            if tensor is not None:
+                if (device := tensor.get_device()) < 0:
                     return None
-                parts[index] = field.shape, field.stride(), field.dtype, device
+                parts += tensor.shape, tensor.stride(), tensor.dtype, device
         return tuple(parts)
 
     def keys_per_entry(self, page_size: int) -> int:
@@ -80,7 +82,7 @@ def named_tensors(table: Table) -> list[tuple[str, torch.Tensor]]:
 def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch.Tensor:
     """`value` as an integer tensor of `shape`, where a string stands for any size. Tensors are borrowed."""
     tensor = require_tensor(name, value) if isinstance(value, torch.Tensor) else _from_lists(value, shape)
-    if tensor is None or tensor.dtype not in (torch.int32, torch.int64) or not _fits(tensor, shape):
+    if tensor is None or tensor.dtype not in _INTEGERS or not _fits(tensor, shape):
         sizes = ", ".join(map(str, shape))  # only here, since printing a traced size fixes it
         listed = isinstance(value, (list, tuple)) and any(isinstance(row, torch.Tensor) for row in value)
         mend = ": one tensor, with short rows padded by -1" if listed else ""
@@ -93,8 +95,8 @@ def _fits(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
     sizes = tensor.shape
     if len(sizes) != len(shape):
         return False
-    for axis, wanted in enumerate(shape):
-        if not isinstance(wanted, str) and sizes[axis] != wanted:
+    for axis, wanted in enumerate(shape):  # noqa: SIM110 (a generator is slower)
+        if type(wanted) is not str and sizes[axis] != wanted:
             return False
     return True
 

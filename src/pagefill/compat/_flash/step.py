@@ -18,6 +18,7 @@ from pagefill.errors import PagefillError
 from pagefill.jit.streams import stream_of
 from pagefill.runtime import dispatch, memo, signature
 from pagefill.runtime.append import Append
+from pagefill.runtime.path_choice import Prepared
 from pagefill.spec.memory import eager_types
 from pagefill.spec.options import DEFAULTS, Options
 from pagefill.spec.table import Table
@@ -38,6 +39,8 @@ class _Step(NamedTuple):
     out_shape: tuple[int, ...]
     views: tuple[_View, _View] | None
     """Of a cache without a table, as slots."""
+    prepared: list[Prepared | None]
+    """After a first step that appends, whose signature also settles the table's."""
 
 
 _steps: dict[signature.Signature, _Step | bool] = {}
@@ -74,7 +77,7 @@ def run_step(
     if not isinstance(step, _Step):
         return None
 
-    checked, like, options, append, q_shape, out_shape, views = step
+    checked, like, options, append, q_shape, out_shape, views, prepared = step
     if append is not None:
         pages: Any = table if views is None else (like.starts if rows is None else rows)
         if (lens := append(k, v, k_cache, v_cache, pages, lens)) is None:
@@ -87,8 +90,21 @@ def run_step(
         like = like._replace(cu_seqlens_q=bounds, starts=like.starts if rows is None else rows, kv_lens=lens)
     if tensors:
         options = options._replace(**tensors)
-    batch = pagefill.Batch(like, False)
-    out, lse = dispatch.attend(queries, k_cache, v_cache, batch, options, None, numbers[-1], call=checked)
+    if append is not None and prepared[0] is None:
+        prepared[0] = dispatch.checked_batch(checked.setting, like, len(queries))
+    out, lse = dispatch.attend(
+        queries,
+        k_cache,
+        v_cache,
+        pagefill.Batch(like, False),
+        options,
+        None,
+        numbers[-1],
+        None,
+        None,
+        checked,
+        prepared[0],
+    )
     return out.view(*out_shape) if cu_q is None else out, None if lse is None else heads_first(lse, q)
 
 
@@ -163,4 +179,4 @@ def _prepare(*call: Any) -> _Step | bool:
     out_shape = (*q.shape[:-1], v_cache.shape[-1])
     options = DEFAULTS._replace(**given)
     checked = memo.checked(queries.values, k_read, v_read, batch._table, options._replace(**tensors), None)
-    return _Step(checked, like, options, append, tuple(queries.values.shape), out_shape, views)
+    return _Step(checked, like, options, append, tuple(queries.values.shape), out_shape, views, [None])
