@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pagefill.jit.scratch import Scratch, shared_scratch
-from pagefill.jit.structs import F32, I32, U32, Bytes, Floats, Struct, Words, make_struct
+from pagefill.jit.structs import F32, I32, U32, Bytes, Floats, Struct, Words, make_struct, setter
 from pagefill.jit.tensors import Numbers, Pool, Rows, numbers, rows
 from pagefill.planner.layout import PlanNotes
 from pagefill.planner.scheduler import Scheduler
@@ -38,8 +38,6 @@ class Entries(Struct):
 class Args(Struct):
     q: Rows
     out: Rows
-    k: Pool
-    v: Pool
     entries: Entries
     plan: Words
     partial_out: Floats
@@ -47,6 +45,8 @@ class Args(Struct):
     partial_lse: Floats
     lse: Floats
     """0 if it is not wanted."""
+    k: Pool
+    v: Pool
     options: OptionArgs
     kv_heads: I32
     pages: I32
@@ -58,6 +58,9 @@ class Args(Struct):
     cap_factor: F32
     """From tanh to scores in base 2."""
     value_factor: F32
+
+
+_set_call = setter(Args, "q", "lse")
 
 
 class Units(NamedTuple):
@@ -89,35 +92,33 @@ class GpuKernel:
         self.planner = Scheduler(
             *shape, workers, *pool, problem.masking, splits, has_decode_queue, shared, problem.key_count
         )
-        self._layers: dict[tuple[int, int, Hashable], Struct] = {}
+        self._layers: dict[tuple[int, int, Hashable], tuple[Struct, int, int, int, int]] = {}
 
     def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
         raise NotImplementedError
 
     def bind(self, table: Table, plan: torch.Tensor, stream: Stream) -> Callable[[Operands], None]:
-        entries, notes, device, plan_at = (
-            _entries(table),
-            plan.__dict__["_pagefill"],
-            stream[0],
-            plan.data_ptr(),
-        )
+        entries_at, entry_size, entry_step = _entries(table)
+        notes, device, plan_at = plan.__dict__["_pagefill"], stream[0], plan.data_ptr()
         lse_bytes = 4 * notes.layout.partial_rows * self.planner.heads
         out_bytes = lse_bytes * self.problem.cache.value_size
         shared = shared_scratch(plan, stream, out_bytes + lse_bytes)
-        copy, layers = self.arguments.from_buffer_copy, self._layers
+        copy, offset, layers = self.arguments.from_buffer_copy, self.arguments.q.offset, self._layers
 
         def run(operands: Operands) -> None:
             q, k, v, out, lse, _, tensors, like = operands
             layer = k.data_ptr(), v.data_ptr(), like
-            a = copy(layers.get(layer) or self._remember(layer, operands))
-            a.q.data, a.out.data, a.entries, a.plan = q.data_ptr(), out.data_ptr(), entries, plan_at
-            if lse is not None:
-                a.lse = lse.data_ptr()
+            kept, q_token, q_head, out_token, out_head = layers.get(layer) or self._remember(layer, operands)
+            a = copy(kept)
             for name in tensors:
                 getattr(a.options, name).data = tensors[name].data_ptr()
             scratch = shared or Scratch().grown(plan, out_bytes + lse_bytes)
             with scratch.lock:
-                a.partial_out, a.partial_lse = scratch.address, scratch.address + out_bytes
+                _set_call(
+                    a, offset, q.data_ptr(), q_token, q_head, out.data_ptr(), out_token, out_head,
+                    entries_at, entry_size, entry_step, plan_at, scratch.address, scratch.address + out_bytes,
+                    0 if lse is None else lse.data_ptr(),
+                )  # fmt: skip
                 self.launch(device, a, notes)
             notes.is_ready = True
 
@@ -150,18 +151,19 @@ class GpuKernel:
             value_factor=number_of(options.v_scale),
         )
 
-    def _remember(self, layer: tuple[int, int, Hashable], operands: Operands) -> Struct:
+    def _remember(self, layer: tuple[int, int, Hashable], operands: Operands) -> Any:
         if len(self._layers) >= _MAX_LAYERS:
             self._layers.clear()
-        return self._layers.setdefault(layer, self.describe_layer(operands))
+        a = self.describe_layer(operands)
+        return self._layers.setdefault(layer, (a, a.q.token, a.q.head, a.out.token, a.out.head))
 
 
-def _entries(table: Table) -> Entries:
+def _entries(table: Table) -> tuple[int, int, int]:
     entries = table.entries
     if entries is None:
-        return Entries()
+        return 0, 0, 0
     size = entries.itemsize
-    return Entries(entries.data_ptr(), size, entries.stride()[-1] * size)
+    return entries.data_ptr(), size, entries.stride()[-1] * size
 
 
 def key_words(problem: Problem) -> list[str]:

@@ -2,7 +2,8 @@
 
 import ctypes
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from struct import Struct as Packer
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 I32 = Annotated[int, ctypes.c_int32, "int"]
@@ -55,6 +56,20 @@ def scalar_offsets(struct: Any, start: int = 0) -> Iterator[int]:
     for name, kind in struct._fields_:
         at = start + getattr(struct, name).offset
         yield from scalar_offsets(kind, at) if issubclass(kind, Struct) else [at]
+
+
+def setter(struct: Any, first: str, last: str) -> Callable[..., None]:
+    """`set(instance, offset, *scalars)` for the fields from `first` to `last`: quicker than assigning."""
+    names = list(fields(struct))
+    span = make_struct(
+        "Span", {name: fields(struct)[name] for name in names[names.index(first) : names.index(last) + 1]}
+    )
+    return Packer("".join(_codes(span))).pack_into
+
+
+def _codes(struct: Any) -> Iterator[str]:
+    for _, kind in struct._fields_:
+        yield from _codes(kind) if issubclass(kind, Struct) else [kind._type_]
 
 
 def cuda_source(*structs: type, alignment: int = 0) -> str:

@@ -37,12 +37,10 @@ def attend(
     lse: torch.Tensor | None = None,
     types: Types | None = None,
     call: Call | None = None,
-    prepared: Prepared | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`out`, and lse if it is wanted. This runs for every layer, and is written for speed.
 
-    A caller whose own memo settles what `checked` would give may pass that as `call`, and likewise
-    what `checked_batch` would as `prepared`.
+    A caller whose own memo settles what `checked` would give may pass that as `call`.
     """
     table = batch._table
     if call is None:
@@ -58,8 +56,7 @@ def attend(
     problem = setting.problem
     state = batch._states.get(stream)
     launch = state and state.launches.get((setting, tokens))
-    if not (launch or prepared):
-        prepared = checked_batch(setting, table, tokens)
+    prepared = None if launch else checked_batch(setting, table, tokens)
     if out is None:
         out = call.new_out(q)
     else:
@@ -93,6 +90,24 @@ def attend(
             f"pagefill warm --backend {setting.backend} {Layer.of(problem).flags()}"
         ) from None
     return out, lse
+
+
+def attend_once(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    table: Table,
+    call: Call,
+    prepared: Prepared,
+    stream: Stream,
+) -> torch.Tensor:
+    """For a table that only this layer uses, in a call on the direct path whose like `attend` has made.
+
+    It has no options that are tensors, and gives no lse.
+    """
+    out, launch = call.new_out(q), prepared.choice.kernel.bind(table, prepared.make_plan(table, None), stream)
+    launch(_new(Operands, (q, k, v, out, None, call.options, {}, call)))
+    return out
 
 
 def checked_batch(setting: Setting, table: Table, tokens: int) -> Prepared | None:

@@ -1,7 +1,7 @@
 """Checks on where tensors lie in memory."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -26,11 +26,19 @@ class Types:
 _types = functools.lru_cache(maxsize=1024)(Types)
 
 
+@functools.cache
+def _type_reader(count: int) -> Callable[..., Types]:
+    """Spelled out, this takes half the time of `map(type, values)`, which every warm call would pay."""
+    names = [f"x{n}" for n in range(count)]
+    source = f"lambda {', '.join(names)}: types(({''.join(f'type({name}), ' for name in names)}))"
+    return eval(source, {"types": _types})  # type: ignore[no-any-return]
+
+
 def eager_types(*values: object) -> Types | None:
     """None if a call on `values` must go through PyTorch's dispatcher, which traces or unwraps them."""
     if torch.compiler.is_compiling():
         return None
-    types = _types(tuple(map(type, values)))
+    types = _type_reader(len(values))(*values)
     return None if types.has_wrapper else types
 
 

@@ -39,8 +39,8 @@ class _Step(NamedTuple):
     out_shape: tuple[int, ...]
     views: tuple[_View, _View] | None
     """Of a cache without a table, as slots."""
-    prepared: list[Prepared | None]
-    """After a first step that appends, whose signature also settles the table's."""
+    prepared: list[Prepared]
+    """For `attend_once`, after a plain step that appends, whose signature also settles the table's."""
 
 
 _steps: dict[signature.Signature, _Step | bool] = {}
@@ -74,7 +74,7 @@ def run_step(
         return None
     stream = stream_of(q.get_device())
     step = stream and signature.recall(_steps, _signature, _prepare, (*call, numbers, tensors, types, stream))
-    if not isinstance(step, _Step):
+    if stream is None or not isinstance(step, _Step):
         return None
 
     checked, like, options, append, q_shape, out_shape, views, prepared = step
@@ -90,21 +90,14 @@ def run_step(
         like = like._replace(cu_seqlens_q=bounds, starts=like.starts if rows is None else rows, kv_lens=lens)
     if tensors:
         options = options._replace(**tensors)
-    if append is not None and prepared[0] is None:
-        prepared[0] = dispatch.checked_batch(checked.setting, like, len(queries))
-    out, lse = dispatch.attend(
-        queries,
-        k_cache,
-        v_cache,
-        pagefill.Batch(like, False),
-        options,
-        None,
-        numbers[-1],
-        None,
-        None,
-        checked,
-        prepared[0],
-    )
+    if prepared:
+        out, lse = dispatch.attend_once(queries, k_cache, v_cache, like, checked, prepared[0], stream), None
+    else:
+        batch = pagefill.Batch(like, False)
+        out, lse = dispatch.attend(queries, k_cache, v_cache, batch, options, None, numbers[-1], call=checked)
+        if append is not None and not tensors and lse is None:
+            found = dispatch.checked_batch(checked.setting, like, len(queries))
+            prepared += [found] if found and found.choice.route is None else []
     return out.view(*out_shape) if cu_q is None else out, None if lse is None else heads_first(lse, q)
 
 
@@ -179,4 +172,4 @@ def _prepare(*call: Any) -> _Step | bool:
     out_shape = (*q.shape[:-1], v_cache.shape[-1])
     options = DEFAULTS._replace(**given)
     checked = memo.checked(queries.values, k_read, v_read, batch._table, options._replace(**tensors), None)
-    return _Step(checked, like, options, append, tuple(queries.values.shape), out_shape, views, [None])
+    return _Step(checked, like, options, append, tuple(queries.values.shape), out_shape, views, [])
