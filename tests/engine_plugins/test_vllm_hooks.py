@@ -57,6 +57,12 @@ def test_only_a_step_that_fits_no_graph_may_be_gathered(graphs, new, bound):
     assert engine.build().batch._table.max_kv_tokens == bound
 
 
+@pytest.mark.parametrize(("value", "shares"), [("", True), ("1", True), ("0", False)])
+def test_sharing_can_be_turned_off(value, shares, monkeypatch):
+    monkeypatch.setenv("PAGEFILL_SHARE_PREFIXES", value)
+    assert Vllm("cpu").build().batch._table.share_prefixes == shares
+
+
 @on_each_device
 def test_options(device):
     sinks = torch.nn.Parameter(torch.zeros(Q_HEADS, dtype=BF16, device=device), requires_grad=False)

@@ -9,6 +9,7 @@ import transformers
 from engine_models import NEW_TOKENS, change_weights, greedy, tiny
 from engine_support import check, generate
 from test_vllm import CHUNKED, IN_PROCESS
+from vllm_latent import deepseek_v3, deepseek_v32, with_mtp
 from vllm_models import CacheScaledByToken, block_diffusion, encoder, gemma3, gemma4, whisper, with_images
 
 WHOLE = {"max_model_len": 256, "max_num_seqs": 4, "block_size": 16, "skip_tokenizer_init": False}
@@ -83,11 +84,31 @@ def test_llama_4s_chunks(tmp_path):
     check("vllm", tmp_path, model, rounds, greedy, IN_PROCESS, **CHUNKED)
 
 
-def test_mla_is_refused_at_start_with_a_way_round(tmp_path):
-    sizes = {"first_k_dense_replace": 2, "num_key_value_heads": 4, "head_dim": 64}
-    model, rounds = tiny(tmp_path, "deepseek_v3", **sizes)
-    with pytest.raises(pytest.fail.Exception, match=r"MLA not supported.*leave out --attention-backend"):
-        served(tmp_path, model, rounds, **CHUNKED | {"enable_prefix_caching": False})
+# Chunks of over 128 tokens attend over projected keys, and the others over the latent cache.
+LATENT = CHUNKED | {"max_model_len": 512, "max_num_batched_tokens": 160, "block_size": 64}
+
+
+def test_mla(tmp_path):
+    check("vllm", tmp_path, *deepseek_v3(tmp_path, (450, 5, 140)), greedy, IN_PROCESS, **LATENT)
+    assert "Using CUSTOM MLA prefill backend" in (tmp_path / "log.txt").read_text()
+
+
+def test_mla_with_mtp_drafts_in_fused_steps(tmp_path):
+    drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    result = check("vllm", tmp_path, *with_mtp(tmp_path, (200, 90, 140)), IN_PROCESS, **LATENT | drafts)
+    assert result["accepted_drafts"] > result["drafts"] * 0.6
+    assert "cannot update draft decode metadata" not in (tmp_path / "log.txt").read_text()
+
+
+def test_sparse_mla(tmp_path):
+    check("vllm", tmp_path, *deepseek_v32(tmp_path, (300, 5, 140)), IN_PROCESS, **LATENT)
+
+
+def test_a_refusal_comes_at_start_with_a_way_round(tmp_path):
+    with pytest.raises(
+        pytest.fail.Exception, match=r"takes a --kv-cache-dtype of.*leave out --attention-backend"
+    ):
+        served(tmp_path, *deepseek_v3(tmp_path, [5]), **LATENT, kv_cache_dtype="fp8_e5m2")
 
 
 QWEN3_NEXT = {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}

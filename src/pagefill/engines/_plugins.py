@@ -12,7 +12,7 @@ def register_with_vllm() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if not AttentionBackendEnum.CUSTOM.is_overridden():
-        register_backend(AttentionBackendEnum.CUSTOM, "pagefill.engines._vllm.backend.PagefillBackend")
+        register_backend(AttentionBackendEnum.CUSTOM, "pagefill.engines._vllm.choice.Backend")
     if env.fp8_queries():
         # It changes the model's graph, and vLLM keys its cache of compiled graphs by these variables.
         envs.environment_variables["PAGEFILL_FP8_QUERIES"] = env.fp8_queries

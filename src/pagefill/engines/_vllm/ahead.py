@@ -14,7 +14,7 @@ import pagefill
 from pagefill import env
 from pagefill.engines._startup import Deployment
 from pagefill.engines._vllm.cache import CACHE_NAMES, E4M3_NAMES, CacheFormat
-from pagefill.engines._vllm.refusals import unsupported
+from pagefill.engines._vllm.latent import latent_of
 from pagefill.errors import require_choice
 
 _TOKENS, _PAGES = 32, 64
@@ -50,15 +50,14 @@ class Layer(NamedTuple):
 
 def calls_for(deployment: Deployment) -> Iterator[Callable[[], object]]:
     """The environment counts, as it does for the server."""
-    config, name = (
-        deployment.config,
-        require_choice("--kv-cache-dtype", deployment.kv_cache_dtype, CACHE_NAMES),
-    )
+    config, name = deployment.config, deployment.kv_cache_dtype
     text, quantised = config.get("text_config") or config, config.get("quantization_config") or {}
-    if text.get("kv_lora_rank"):
-        raise unsupported("MLA")
     if name == "auto" and (quantised.get("kv_cache_scheme") or quantised.get("kv_cache_quant_algo")):
         name = "fp8"
+    invariant = os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
+    if text.get("kv_lora_rank"):
+        return latent_of(deployment, name, invariant).calls()
+    require_choice("--kv-cache-dtype", name, CACHE_NAMES)
     images = (
         config.get("model_type") in _SEE_IMAGES_WHOLE or text.get("use_bidirectional_attention") == "vision"
     )
@@ -79,7 +78,7 @@ def calls_for(deployment: Deployment) -> Iterator[Callable[[], object]]:
             softcap=flags.softcap,
             alibi=flags.alibi,
             sink_logits=flags.sink_logits,
-            invariant=os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0",
+            invariant=invariant,
             fp8_queries=env.fp8_queries() and name in E4M3_NAMES,
             ranks=1,
         )

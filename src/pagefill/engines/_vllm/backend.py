@@ -14,14 +14,31 @@ from pagefill.engines._vllm.metadata import PagefillBuilder
 from pagefill.engines._vllm.refusals import NO_SHUFFLE, OTHER_BACKEND, unsupported
 
 
-class PagefillBackend(AttentionBackend):
+class Declarations(AttentionBackend):
+    """What the MLA backends declare too."""
+
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = list(CACHE_NAMES)
-    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
+
+    @classmethod
+    def validate_configuration(cls, *arguments: Any, **keywords: Any) -> list[str]:
+        """vLLM's own reasons name the feature, but no way round."""
+        reasons: list[str] = super().validate_configuration(*arguments, **keywords)
+        if not cls.supports_kv_cache_dtype(keywords.get("kv_cache_dtype")):
+            reasons.append(f"pagefill takes a --kv-cache-dtype of {', '.join(cls.supported_kv_cache_dtypes)}")
+        return reasons and [*reasons, f"to serve this, {OTHER_BACKEND}"]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
+class PagefillBackend(Declarations):
+    supported_kv_cache_dtypes: ClassVar = list(CACHE_NAMES)
+    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_impl_cls() -> type[PagefillImpl]:
@@ -30,14 +47,6 @@ class PagefillBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[PagefillBuilder]:
         return PagefillBuilder
-
-    @classmethod
-    def validate_configuration(cls, *arguments: Any, **keywords: Any) -> list[str]:
-        """vLLM's own reasons name the feature, but no way round."""
-        reasons: list[str] = super().validate_configuration(*arguments, **keywords)
-        if not cls.supports_kv_cache_dtype(keywords.get("kv_cache_dtype")):
-            reasons.append(f"pagefill takes a --kv-cache-dtype of {', '.join(CACHE_NAMES)}")
-        return reasons and [*reasons, f"to serve this, {OTHER_BACKEND}"]
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
@@ -66,7 +75,7 @@ class PagefillBackend(AttentionBackend):
     def _always(cls, *_: object) -> bool:
         return True
 
-    supports_attn_type = supports_batch_invariance = supports_mm_prefix = supports_non_causal = _always
+    supports_attn_type = supports_mm_prefix = supports_non_causal = _always
     supports_per_head_quant_scales = supports_sink = supports_sliding_window = _always
     # So that the option reaches `PagefillImpl`, whose refusal gives a way round, as vLLM's does not.
     supports_alibi_sqrt = _always

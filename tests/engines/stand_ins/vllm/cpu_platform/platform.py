@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
@@ -15,9 +17,25 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        super().check_and_update_config(vllm_config)
-        if vllm_config.model_config is not None and vllm_config.model_config.is_hybrid:
+        """A CPU's own MLA backend has one block size, and neither chunks nor cached prefixes."""
+        from vllm.config import ModelConfig
+
+        model = vllm_config.model_config
+        with mock.patch.object(ModelConfig, "use_mla", False):
+            super().check_and_update_config(vllm_config)
+        if model is not None and hasattr(model.hf_config, "index_topk"):
+            import cpu_platform.indexer
+        if model is not None and model.is_hybrid:
             import cpu_platform.recurrent  # noqa: F401
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config):
+        """Honour the choice, as the GPU platforms do."""
+        from vllm.config import get_current_vllm_config
+
+        import cpu_platform.latent  # noqa: F401
+
+        return get_current_vllm_config().attention_config.mla_prefill_backend.get_class()
 
     @classmethod
     def import_kernels(cls):
