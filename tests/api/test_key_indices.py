@@ -76,6 +76,8 @@ def test_layers_of_one_batch_differ_in_their_indices(backend):
 @pytest.mark.parametrize("column", [0, -1])
 def test_a_slot_beyond_the_pool_harms_only_its_token(backend, name, column, monkeypatch):
     monkeypatch.delenv("PAGEFILL_CHECK", raising=False)
+    if backend.name == "triton":  # which the interpreter gives tensors on the host, where they are checked
+        monkeypatch.setattr("pagefill.runtime.dispatch.check_key_indices", lambda *_: None)
     call = build(CASES[name], backend.device)
     expected, indices = call.expected(), call.options["key_indices"]
     pool = len(call.k_cache) * call.case.page_size

@@ -171,6 +171,8 @@ SPARSE = {
 def test_key_indices(backend, name, monkeypatch):
     """A slot beyond the pool spoils its token alone. Any other number is a key, or none."""
     monkeypatch.delenv("PAGEFILL_CHECK", raising=False)
+    if backend.name == "triton":  # which the interpreter gives tensors on the host, where they are checked
+        monkeypatch.setattr("pagefill.runtime.dispatch.check_key_indices", lambda *_: None)
     host = build(SPARSE[name], "cpu")
     sound, pool = host.options["key_indices"], len(by_slot(*host.plain[1:])[0])
     tokens, outcomes = sum(host.case.q_lens), set()
