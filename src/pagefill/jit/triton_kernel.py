@@ -20,14 +20,14 @@ from triton.compiler import ASTSource
 
 from pagefill import env
 from pagefill.errors import MissingBuild
-from pagefill.jit import driver, recording
+from pagefill.jit import amd_converters, driver, recording
 from pagefill.jit.structs import Struct, scalar_offsets
 
 _TYPES = {ctypes.c_int32: "i32", ctypes.c_uint32: "u32", ctypes.c_int64: "i64", ctypes.c_float: "fp32"}
 
 
 class _Source(ASTSource):  # type: ignore[misc]
-    key = ""
+    key = chip = ""
     _parsing = threading.Lock()  # Python 3.11's `ast.parse`, which both methods call, is not thread-safe
 
     def hash(self) -> object:
@@ -40,7 +40,9 @@ class _Source(ASTSource):  # type: ignore[misc]
             raise MissingBuild
         recording.note_build(self.key or self.name)
         with self._parsing:
-            return super().make_ir(*arguments)
+            module = super().make_ir(*arguments)
+        amd_converters.claim(self.chip, module)
+        return module
 
 
 class Variant:
@@ -84,8 +86,13 @@ class Variant:
         constants = self.parameters(chip) | {"B": _wrapped(self.constants)}
         signature = {"a": as_tuple(self.arguments(), lambda _, kind: _TYPES[kind])}
         source = _Source(self.function, signature | dict.fromkeys(constants, "constexpr"), constants)
-        source.key = self.key
-        return triton.compile(source, target=target_of(chip), options=self.options)
+        source.key, source.chip = self.key, chip
+        make = functools.partial(triton.compile, source, target=target_of(chip), options=self.options)
+        try:
+            return make()
+        except amd_converters.ConvertersTakenError:
+            amd_converters.build_in_new_process(self, chip)
+        return make()
 
     def _load(self, device: int) -> Callable[[int, Struct], None]:
         chip = recording.gpu_of(torch.device("cuda", device)).chip
