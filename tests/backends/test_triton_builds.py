@@ -9,6 +9,7 @@ import pytest
 
 pytest.importorskip("triton")
 
+import emulator
 import pagefill
 from api_support import problem_for
 from pagefill import PagefillError
@@ -49,7 +50,8 @@ def matrix_instructions(layer, chip):
 def test_large_vectorized_pages(chip):
     _, text = matrix_instructions(LARGE_PAGES, chip)
     if chip.startswith("gfx"):
-        assert "; ScratchSize: 0" in text
+        loops = [[each.name for each in loop] for loop in emulator.parse(text).loops()]
+        assert not re.search("scratch_|buffer_", str(loops)), "a spill in a loop"
         assert not re.search(r"(global|buffer)_load_[us]?(short|byte)", text), "narrow loads"
     else:
         assert not re.search(r"ld\.global\.[bu](8|16)\b", text), "narrow loads"

@@ -62,6 +62,10 @@ class Build(NamedTuple):
     fast_tanh: bool
     narrow_sums: bool
     """Whether the matrix units add with fewer bits than fp32, as NVIDIA's do for FP8."""
+    uses_ptxas: bool
+    """Whether it is for one of NVIDIA's chips, whose assembler has faults that the code must avoid."""
+    emulates_bf16: bool
+    """Whether the chip lacks an instruction that rounds to bf16."""
 
     tile_rows: int
     tile_keys: int
@@ -96,7 +100,8 @@ def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
     # V's tile takes K's place in shared memory. If it is swizzled more narrowly, ptxas 12.8 makes its wgmma
     # descriptors from a register that it has yet to write. Rows of 64 elements or more are swizzled alike.
     narrowest = min(main_width, 64) if chip.family == "hopper" and dot_dtype.itemsize == 2 else least
-    value_width = min(max(power_of_two(cache.value_size), narrowest), 128 if apart else 256)
+    widest = 128 if apart else 512 if tiling.mfma_size == 16 else 256  # a wave then has only 16 rows
+    value_width = min(max(power_of_two(cache.value_size), narrowest), widest)
     numbers = features.q_scale == "number" and features.k_scale != "head"
 
     def loaded(dtype: torch.dtype) -> tl.dtype:
@@ -132,6 +137,8 @@ def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:
         scales_late=not features.alibi and (features.softcap or (numbers and not features.any_sign)),
         fast_tanh=features.softcap and nvidia and q_dtype != torch.float32,
         narrow_sums=narrow_sums,
+        uses_ptxas=nvidia,
+        emulates_bf16=chip.name in ("gfx90a", "gfx942"),
         tile_rows=tiling.tile_rows,
         tile_keys=tiling.tile_keys,
         edge_stages=tiling.edge_stages,

@@ -1,6 +1,7 @@
 """Builds and runs the kernels for one problem."""
 
 import functools
+import re
 from typing import Any
 
 from pagefill.backends.gpu import GpuKernel, Units, key_words
@@ -16,6 +17,8 @@ from pagefill.planner.layout import PlanNotes
 from pagefill.spec.problem import Problem
 
 _MERGERS = 16  # programs of one warp, for each multiprocessor
+_SIMDS = 4  # of an AMD compute unit
+_MAX_SPILLED = 128  # bytes a lane. Of the builds that were read, none with fewer spills in its unmasked loop
 
 
 class TritonKernel(GpuKernel):
@@ -40,17 +43,30 @@ class TritonKernel(GpuKernel):
 
 
 class _Attend(Variant):
-    """With as many stages as fit in shared memory. They change neither the plan nor a bit."""
+    """With the stages that fit in shared memory and, on AMD's chips, the waves that fit in the registers.
+
+    They change neither the plan nor a bit.
+    """
 
     def __init__(self, build: Build, tiling: Tiling, key: str) -> None:
         super().__init__(attend, build)
         self._tiling, self.key = tiling, key
 
     def build(self, chip: str) -> Any:
+        tiling = self._tiling
+        if chips.named(chip).family != "amd":
+            return self._fit(chip, maxnreg=tiling.registers)
+        if (waves := tiling.residents * tiling.warps // _SIMDS) > 1:
+            binary = self._fit(chip, matrix_instr_nonkdim=tiling.mfma_size, waves_per_eu=waves)
+            if _spilled(binary) <= _MAX_SPILLED:
+                return binary
+        return self._fit(chip, matrix_instr_nonkdim=tiling.mfma_size)
+
+    def _fit(self, chip: str, **tuning: int | None) -> Any:
         build, tiling, room = self.constants, self._tiling, chips.named(chip).shared_bytes
         for stages in range(_max_stages(build, tiling, chips.named(chip)), 0, -1):
             # Only written multiply-adds are fused. Both loops then round alike, as `invariant` needs.
-            options = {"num_warps": tiling.warps, "maxnreg": tiling.registers, "enable_fp_fusion": False}
+            options = {"num_warps": tiling.warps, "enable_fp_fusion": False, **tuning}
             fitted = build._replace(edge_stages=min(build.edge_stages, stages))
             attempt = Variant(attend, fitted, None, num_stages=stages, **options)
             attempt.key = self.key
@@ -63,6 +79,11 @@ class _Attend(Variant):
 
 
 _attend = functools.cache(_Attend)
+
+
+def _spilled(binary: Any) -> int:
+    """In bytes a lane; 0 if Triton is set to keep no assembly."""
+    return max(map(int, re.findall(r"; ScratchSize: (\d+)", binary.asm.get("amdgcn", ""))), default=0)
 
 
 def _max_stages(build: Build, tiling: Tiling, chip: Chip) -> int:

@@ -75,12 +75,13 @@ def rows_of_item(plan: tl.tensor, item: Item, B: tl.constexpr) -> PackedRows:
 @jit
 def operand(loaded: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """Stored values as the matrix units take them. Nothing is rounded."""
+    SLOW_TO_BF16: tl.constexpr = B.uses_ptxas or B.emulates_bf16  # from FP8, by Triton's own conversion
     if loaded.dtype == tl.int8:
         WIDE: tl.constexpr = tl.bfloat16 if B.dot_type == tl.bfloat16 else tl.float16
         loaded = widen(loaded, B.kv_format, B.wide_format).to(WIDE, bitcast=True)
-    elif loaded.dtype.primitive_bitwidth == 8 and B.dot_type == tl.bfloat16:  # the direct conversion is slow
-        bits = loaded.to(tl.float16).to(tl.float32).to(tl.int32, bitcast=True) >> 16
-        loaded = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    elif loaded.dtype.primitive_bitwidth == 8 and B.dot_type == tl.bfloat16 and SLOW_TO_BF16:
+        wide = (loaded.to(tl.float16) if B.uses_ptxas else loaded).to(tl.float32)
+        loaded = (wide.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return loaded.to(B.dot_type)
 
 

@@ -70,8 +70,8 @@ def softmax_step(
         out = add_scaled(state.out * correction[:, None], scaled, values, B)
     else:
         if FP8:  # so that its rounding cancels, and an element that underflows leaves the denominator too
-            p = round_to_e4m3(p)
-        rounded = p.to(B.dot_type)
+            p = round_to_e4m3(p) if B.uses_ptxas else p.to(B.dot_type).to(tl.float32)
+        rounded = round_to_bf16(p) if B.emulates_bf16 and B.dot_type == tl.bfloat16 else p.to(B.dot_type)
         if B.narrow_sums:  # over a long context the sums would drift
             out = tl.fma(state.out, correction[:, None], tl.dot(rounded, values))
         else:
@@ -104,6 +104,16 @@ def round_to_e4m3(p: tl.tensor) -> tl.tensor:
     binade = (p.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     binade = tl.maximum(binade, 2.0**-6)  # the steps of subnormals are no finer
     return tl.fma(binade, -(2.0**20), tl.fma(binade, 2.0**20, p))
+
+
+@jit
+def round_to_bf16(p: tl.tensor) -> tl.tensor:
+    """To the nearest, ties to even. Triton's own takes twice the instructions, to keep every NaN.
+
+    Here a NaN may become a number, since it reaches the result through the row sum.
+    """
+    bits = p.to(tl.uint32, bitcast=True)
+    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
 @jit
