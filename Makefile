@@ -21,7 +21,7 @@ has = $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find
 optional = if $(call has,$(1)); then (set -x; $(PYTHON) -m $(1) $(2)); \
 	else echo "SKIPPED: $(1) $(2): $(PYTHON) has no $(1)"; fi
 
-.PHONY: demo test lint types pytest test-engines test-transformers
+.PHONY: demo test lint types pytest test-amd test-engines test-transformers
 
 demo: $(RUNTIME)
 	$(PYTHON) -m pagefill demo
@@ -39,6 +39,14 @@ types: $(TOOLS)
 pytest: $(TOOLS)
 	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 16"); set -x; \
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(PYTEST_FLAGS)
+
+# AMD's machine code in the emulator: attention with its planner, and the kernels that write and gather.
+AMD_CHIPS ?= gfx90a gfx942 gfx950
+test-amd: $(TOOLS)
+	for chip in $(AMD_CHIPS); do \
+		OMP_NUM_THREADS=1 $(PYTHON) -m pytest --emulate $$chip -k "interpreter or its_planner" $(PYTEST_FLAGS) \
+			tests/backends/test_amd_emulated.py tests/api/test_write.py tests/api/test_gather.py || exit; \
+	done
 
 # The real vLLM and SGLang, on the CPU, in an environment of their own.
 test-engines: .venv-engines/.ready

@@ -21,6 +21,11 @@ def pytest_addoption(parser):
         metavar="CHIP",
         help="without a GPU, interpret all the triton backend's tests, as built for CHIP",
     )
+    parser.addoption(
+        "--emulate",
+        choices=["gfx90a", "gfx942", "gfx950"],
+        help="likewise, but execute that chip's machine code in the emulator, for every Triton kernel",
+    )
 
 
 def pytest_configure(config):
@@ -29,6 +34,12 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # xdist's workers already fill the cores
     # The GPU tests spend most of a first run on builds, so those are kept, but not among the user's own.
     os.environ.setdefault("PAGEFILL_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    if chip := config.getoption("emulate"):
+        if config.getoption("interpret") or torch.cuda.is_available():
+            raise pytest.UsageError("--emulate cannot go with --interpret, nor with a GPU in sight")
+        import emulation
+
+        emulation.asked = config.option.interpret = chip
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -60,9 +71,10 @@ def gpu():
 @pytest.fixture
 def interpreter(request):
     pytest.importorskip("triton")
+    import emulation
     from triton_support import backend_on_cpu
 
-    with backend_on_cpu(request.config.getoption("interpret") or "sm_90"):
+    with backend_on_cpu(request.config.getoption("interpret") or "sm_90"), emulation.as_asked():
         yield
 
 

@@ -1,7 +1,5 @@
 """The arithmetic that only other chips' builds have, in Triton's interpreter."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ pytest.importorskip("triton")
 
 from cases import E4M3, E4M3_UZ, FP32, Case, check
 from conftest import Backend
-from pagefill.backends.triton.device import merge
+from plans import merges, noting_plans
 from triton_support import backend_on_cpu
 
 SMALL = Case([(20, 200), (3, 2)], padding=1)
@@ -30,9 +28,6 @@ def test_a_chips_own_build(chip):
 
 def test_a_tile_that_is_split_into_more_parts_than_the_merge_loads_at_once():
     case = Case([(2, 2500)], q_heads=2, kv_heads=1, head_size=256, sink_logits=True)
-    with (
-        backend_on_cpu("gfx942", 16),
-        mock.patch.object(merge, "partial_row", wraps=merge.partial_row) as batch,
-    ):
+    with backend_on_cpu("gfx942", 16), noting_plans() as plans:
         check(case, INTERPRETER, "direct")
-    assert batch.call_count > 4, "each of the four rows should take several batches"
+    assert max(merge.parts for merge in merges(plans[0])) > 8, "it loads 8 of this width"

@@ -37,9 +37,10 @@ def running(where):
         yield torch.device("cuda", torch.cuda.current_device()) if where == "gpu" else torch.device("cpu")
         return
     with triton_on_cpu():
+        import emulation
         from triton_support import interpreted
 
-        with interpreted(), warnings.catch_warnings():
+        with interpreted(), emulation.as_asked(), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, on NaN and infinities
             yield torch.device("cpu")
 

@@ -15,6 +15,7 @@ import triton_support
 from api_support import moved
 from pagefill.jit.structs import fields
 from pagefill.planner import plan_format
+from pagefill.planner.pipeline import Pipeline
 from pagefill.planner.plan_format import WHOLE, Header, Merge, Record, RowMask, words
 from pagefill.planner.stages.balance import COST
 
@@ -76,6 +77,19 @@ def make_plan(scheduler, table, tokens, packing=None):
         plan = scheduler.plan(table, tokens, packing)
     assert plan.dtype == torch.int32 and plan.shape == (scheduler.size(table, tokens),)
     return plan.cpu().numpy()
+
+
+@contextlib.contextmanager
+def noting_plans():
+    """Yields a list that gains each plan that is made."""
+    made, make = [], Pipeline.__call__
+
+    def plan(*arguments):
+        made.append((result := make(*arguments)).cpu().numpy())
+        return result
+
+    with mock.patch.object(Pipeline, "__call__", plan):
+        yield made
 
 
 def header(plan):

@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+import emulation
 from pagefill.jit import recording
 from pagefill.jit.triton_kernel import Variant, as_tuple
 
@@ -72,9 +73,11 @@ def interpreted():
         yield
 
 
+@contextlib.contextmanager
 def running():
-    """Launches run on `DEVICE`: natively on a GPU, else in the interpreter."""
-    return contextlib.nullcontext() if DEVICE.type == "cuda" else interpreted()
+    """Launches run on `DEVICE`: natively on a GPU, else in the interpreter or under `--emulate`."""
+    with contextlib.nullcontext() if DEVICE.type == "cuda" else interpreted(), emulation.as_asked():
+        yield
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ correctly rounded, where a chip's are a little less exact.
 | `launch`     | arguments, workgroups and barriers                           |
 | `wave`       | a wave's registers, and its loads in flight                  |
 | `decode`     | from an instruction's name to its function                   |
-| `scalar`     | the scalar unit: arithmetic, branches and waits              |
+| `scalar`     | the scalar unit: arithmetic, jumps, calls and waits          |
 | `arithmetic` | what each lane computes, as a table                          |
 | `vector`     | the vector unit's encodings, flags and moves across lanes    |
 | `formats`    | fp16, bf16 and FP8                                           |

@@ -128,6 +128,7 @@ OPERATIONS = {
     "max_f32": ("ff", np.fmax),
     "max3_f32": ("fff", lambda a, b, c: np.fmax(np.fmax(a, b), c)),
     "ldexp_f32": ("fi", np.ldexp),
+    "trunc_f32": ("f", np.trunc),
     "rndne_f32": ("f", np.rint),
     "exp_f32": ("f", _exact(lambda a: np.where(a < -126, 0, np.exp2(a)))),  # never subnormal
     "log_f32": ("f", _exact(np.log2)),
@@ -138,6 +139,7 @@ OPERATIONS = {
     "div_fixup_f32": ("fff", lambda _, divisor, dividend: dividend / divisor),
     # Conversions
     "cvt_f32_u32": ("u", np.float32),
+    "cvt_f32_ubyte0": ("u", lambda a: np.float32(a & 255)),
     "cvt_f32_i32": ("i", np.float32),
     "cvt_f32_f16": ("h", np.float32),
     "cvt_f32_bf16": ("u", lambda a: a << 16),
@@ -148,3 +150,6 @@ OPERATIONS = {
     "cvt_pk_bf16_f32": ("ff", lambda a, b: to_bf16(a) | to_bf16(b) << 16),
     "pack_b32_f16": ("hh", lambda a, b: to_fp16(a) | to_fp16(b) << 16),
 }
+
+CLAMPED = {"sub_u32": lambda a, b: a - np.minimum(a, b)}
+"""What some become with the modifier `clamp`."""

@@ -16,6 +16,8 @@ _NAMED = {"m0": range(M0, M0 + 1)} | {
     for name, first in _PAIRS.items()
     for half, start, stop in (("", 0, 2), ("_lo", 0, 1), ("_hi", 1, 2))
 }
+LDS_TABLE = "llvm.amdgcn.dynlds.offset.table"
+"""Where a called function looks up the start of its kernel's LDS."""
 
 
 class Fault(Exception):
@@ -76,7 +78,8 @@ class Slot(NamedTuple):
 class Program(NamedTuple):
     chip: str
     instructions: list[Instruction]
-    labels: dict[str, int]
+    labels: dict[str, int]  # of blocks and functions; an instruction's address is its number
+    entry: int
     descriptor: dict[str, int]  # the `.amdhsa_` directives
     slots: list[Slot]
     occupancy: int  # the waves that a SIMD's registers hold
@@ -92,11 +95,17 @@ class Program(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def parse(text):
     instructions, labels, label, loop = [], {}, None, None
-    for line in text.partition(".amdhsa_kernel ")[0].splitlines():
+    body, _, rest = text.partition(".amdhsa_kernel ")
+    # A function that is not inlined has its whole signature in its name, which is quoted.
+    for number, name in enumerate(re.findall(r'^(".*"):', body, re.MULTILINE)):
+        body = body.replace(name, f"function{number}")
+    for line in body.splitlines():
         code, _, comment = (part.strip() for part in line.partition(";"))
         if code.startswith(".LBB") or comment.startswith("%bb."):  # a block, whose comments name its loop
             label, loop = code.removesuffix(":"), None
             labels[label] = len(instructions)
+        elif re.fullmatch(r"\w+:", code):
+            labels[code[:-1]], loop = len(instructions), None
         if member := re.search(r"in Loop: Header=(\w+)", comment):
             loop = ".L" + member[1]
         elif "Loop Header" in comment:
@@ -104,10 +113,13 @@ def parse(text):
         if line.startswith("\t") and code[:1].islower():
             instructions.append(Instruction(code, re.sub(r"_(e32|e64|sdwa|dpp)$", "", code.split()[0]), loop))
     slots = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(\w+)", text)
+    if re.search(rf"^{LDS_TABLE}:\s+\.long\s+[^0\s]", text, re.MULTILINE):
+        raise Fault("LDS that does not start at 0")
     return Program(
         re.search(r"amdhsa--(gfx\w+)", text)[1],
         instructions,
         labels,
+        labels[rest.split(maxsplit=1)[0]],
         {name: int(value) for name, value in re.findall(r"\.amdhsa_(\w+) (\d+)", text)},
         [Slot(int(offset), int(size), kind) for offset, size, kind in slots],
         int(re.search(r"; Occupancy: (\d+)", text)[1]),

@@ -17,7 +17,9 @@ _MODIFIERS = ["offset", "glc", "slc", "sc0", "sc1", "nt"]  # the last five only 
 class Memory:
     def __init__(self, regions):
         """From arrays of bytes, each of which keeps its address."""
-        self.regions = {region.ctypes.data: region for region in regions if len(region)}
+        table = np.zeros(4, np.uint8)
+        self.lds_table = table.ctypes.data
+        self.regions = {region.ctypes.data: region for region in (*regions, table) if len(region)}
         self.starts = sorted(self.regions)
 
     def find(self, addresses, size):
@@ -56,7 +58,8 @@ def by_descriptor(wave, instruction, *access):
     base, (length, flags) = wave.pair(first) % 2**48, wave.sgprs[first + 2 : first + 4]
     offsets = _offsets(wave, instruction, address) % 2**32
     space, lanes = "scratch" if flags & PER_LANE else "global", wave.active & (offsets < length)
-    _transfer(wave, space, base + wave.scalar(shift) + offsets, lanes, data, *access)
+    start = base + wave.scalar(shift)  # in scratch, it counts the bytes of all 64 lanes
+    _transfer(wave, space, (start // 64 if space == "scratch" else start) + offsets, lanes, data, *access)
 
 
 def _offsets(wave, instruction, address):

@@ -134,6 +134,16 @@ def jump(wave, instruction):
     wave.pc = wave.program.labels[instruction.operands[0].value]
 
 
+@executes("s_(get|set|swap)pc_b64")
+def jump_by_register(wave, instruction, verb):
+    """Calls, returns and long jumps."""
+    after = wave.pc
+    if verb != "get":
+        wave.pc = wave.scalar(instruction.operands[-1])
+    if verb != "set":
+        _set(wave, instruction, after if verb == "swap" else 0)
+
+
 @executes("s_cbranch_(scc|vcc|exec)(0|1|z|nz)")
 def branch(wave, instruction, flag, wanted):
     value = wave.scc if flag == "scc" else wave.pair(VCC if flag == "vcc" else EXEC)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from emulator.arithmetic import COMPARISONS, OPERATIONS, fma
+from emulator.arithmetic import CLAMPED, COMPARISONS, OPERATIONS, fma
 from emulator.assembly import Fault
 from emulator.decode import any_of, executes
 from emulator.formats import from_fp8, to_bf16, to_fp8, to_fp16
@@ -51,9 +51,13 @@ def _from_other_lanes(wave, modifiers, values):
     return np.where(valid, values[source], 0), enabled & (valid | ("bound_ctrl" in modifiers))
 
 
-@executes("v_" + any_of(OPERATIONS), [*_SDWA, *_DPP, "op_sel"])
+@executes("v_" + any_of(OPERATIONS), [*_SDWA, *_DPP, "op_sel", "clamp"])
 def operate(wave, instruction, name):
     kinds, function = OPERATIONS[name]
+    if "clamp" in instruction.modifiers:
+        if name not in CLAMPED:
+            raise Fault("unknown modifier clamp")
+        function = CLAMPED[name]
     target, *operands = instruction.operands
     sources, where = _sources(wave, instruction, [*operands, target], kinds), None
     if "row_mask" in instruction.modifiers:

@@ -1,10 +1,11 @@
 """A wave: 64 lanes, their registers, and the loads that have yet to land in those."""
 
 import functools
+import re
 
 import numpy as np
 
-from emulator.assembly import EXEC, FIRST_VGPR, REGISTERS, Fault
+from emulator.assembly import EXEC, FIRST_VGPR, LDS_TABLE, REGISTERS, Fault
 
 LANE = np.arange(64)
 MASK_32, MASK_64 = 2**32 - 1, 2**64 - 1
@@ -30,7 +31,7 @@ class Wave:
         self.vgprs = np.full((REGISTERS, 64), POISON, np.uint32)
         self.scratch = np.full((64, program.descriptor["private_segment_fixed_size"]), 255, np.uint8)
         self.in_flight = InFlight()
-        self.pc, self.scc = 0, False
+        self.pc, self.scc = program.entry, False
         self.saturates = False  # MODE's FP16_OVFL
         self.set_words(range(EXEC, EXEC + 2), MASK_64)
         self.vgprs[FIRST_VGPR] = 64 * number + LANE
@@ -53,7 +54,15 @@ class Wave:
             return int(
                 np.float16(operand.value).view(np.uint16) if half else bits_of(np.float32(operand.value))
             )
-        return operand.value
+        return self._linked(operand.value) if operand.kind == "word" else operand.value
+
+    def _linked(self, text):
+        """A half of a symbol's distance from `s_getpc_b64`, which gives 0 here."""
+        if found := re.fullmatch(r"(.*)@rel32@(lo\+4|hi\+12)|\((.*)-\.Lpost_getpc\d+\)(&\d+|>>32)", text):
+            symbol, half = filter(None, found.groups())
+            address = self.memory.lds_table if symbol == LDS_TABLE else self.program.labels[symbol]
+            return address & MASK_32 if half[0] in "l&" else address >> 32
+        raise Fault(f"unknown operand {text}")
 
     def read(self, operand, kind="u", field=None, register=0):
         """Each lane's value, as uint32 ("u"), int32 ("i"), uint64 ("q"), fp32 ("f") or fp16 ("h")."""
