@@ -20,8 +20,6 @@ _THIRD_REGISTERS = 128  # as one of three consumers
 class Tiling(NamedTuple):
     tile_rows: int
     """Packed query rows: 64 for each consumer, or 64 in all if two share rows and halve the columns."""
-    query_rows: int
-    """Those that shared memory holds. If no tile has more real ones, wgmma takes the rest from any bytes."""
     tile_keys: int
     value_width: int
     """The columns of V that are multiplied: a multiple of 64 for each consumer."""
@@ -61,8 +59,6 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     fp8_loop = q_bytes == 1 or (problem.q_dtype == torch.float16 and problem.features.v_scale == "token")
     wide_loop = shared_rows and not fp8_loop
     latent = wide_loop and (problem.latent or cache.packed is not None)
-    query_rows = min(round_up(problem.group, 8), 64) if latent and problem.features.key_indices else None
-    min_stages = 3 if query_rows and query_rows <= 32 else 2
     widens = cache.dtype.itemsize < q_bytes
     plain = not (_metadata_words(problem) or problem.features.alibi or problem.rule in ("mask", "tree_mask"))
     budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
@@ -73,10 +69,10 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         return own_width // 2 + keys // 2 + (0 if fp8_loop else keys * q_bytes // 8)
 
     def max_stages(keys: int) -> int:
-        return _stages(problem, query_rows or rows, keys, 0 if latent else width, wide_loop)
+        return _stages(problem, rows, keys, 0 if latent else width, wide_loop)
 
     def fits(keys: int) -> bool:
-        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and max_stages(keys) >= min_stages
+        return keys * q_bytes % 32 == 0 and registers(keys) <= budget and max_stages(keys) >= 2
 
     keys = tile_keys or next(filter(fits, (128, 96, 80, 64, 48, 32, 16)))
     # Where the matrix products are this short beside the softmax, two consumers leave the tensor cores idle.
@@ -94,7 +90,6 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         product_width = math.gcd(own_width, 128) if widens else own_width
     return Tiling(
         tile_rows=rows,
-        query_rows=query_rows or rows,
         tile_keys=keys,
         value_width=width,
         stages=stages,
@@ -137,5 +132,4 @@ def _stages(problem: Problem, rows: int, keys: int, width: int, wide_loop: bool)
     values = tile(keys, width * q_bytes)
     if q_bytes == 1:  # by channel, with ones after each consumer's
         values = round_up(keys * (width + (16 if rows == 64 else 8)), 1024)
-    metadata = int(problem.features.key_indices) * _metadata_words(problem) * keys * 4
-    return free // (tile(keys, head_size * q_bytes) + values + metadata)
+    return free // (tile(keys, head_size * q_bytes) + values)

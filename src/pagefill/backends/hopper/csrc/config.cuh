@@ -28,7 +28,6 @@ constexpr int WIDENER_REGISTERS = WIDENS ? 96 - PRODUCER_REGISTERS : 0;
 constexpr int ALL_REGISTERS = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS;  // of one thread from each warpgroup
 constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - PRODUCER_REGISTERS - WIDENER_REGISTERS) / CONSUMERS;
 
-constexpr bool WIDE_PV_LAGS = LATENT && STAGES > 2;  // see mainloop_wide.cuh
 constexpr bool V_LAGS_K = !FP8_LOOP && !WIDE_LOOP;  // a V tile is used with the next K tile; see mainloop_16bit.cuh
 
 // An item's first tile needs a row max, and its last needs a row max and a mask. Starting with the last makes those

@@ -1,8 +1,8 @@
 // The main loop for a 16-bit P at head sizes above 256, where two consumers share rows. The first computes S and the
 // softmax, and hands P to the second through shared memory; then each multiplies P by its half of V's columns.
 //
-// Shared memory mostly holds only two such tiles, so a tile is finished before the next is begun, and its stage is
-// free for all of the next one's time. With a third stage, P V lags by a tile, and hides the softmax.
+// Shared memory holds only two such tiles, so a tile is finished before the next is begun, and its stage is free
+// for all of the next one's time.
 #pragma once
 #include "consumer.cuh"
 
@@ -37,91 +37,58 @@ struct MainloopWide : Consumer {
     return numbers;
   }
 
-  // P = 2^(S - row_max), with any scales of V, leaving S as it is. Returns this thread's share of the tile's row sum.
-  DEVICE PerRow compute_p(ScoreFragment& p_fp32, const ScoreFragment& s) {
+  // p = 2^(S - row_max), leaving S as it is. Returns this thread's share of the tile's row sum.
+  DEVICE PerRow compute_p(const ScoreFragment& s) {
+    ScoreFragment p_fp32;
     UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) p_fp32[i] = s[i];
     PerRow multiplier = scores.multiplier(a), row_max = softmax.row_max;
     bound_rounding(multiplier, row_max);
     exponentiate(p_fp32, multiplier, row_max);
-    PFragment not_yet;  // a lagging P V still reads `p`
-    return round_p(WIDE_PV_LAGS ? not_yet : p, p_fp32);
+    return round_p(p, p_fp32);
   }
 
-  // Takes a maximum only if P overflows without one, as it always would with ALiBi. Returns O's correction.
-  DEVICE PerRow online_softmax(ScoreFragment& p_fp32, ScoreFragment& s, const TileIterator& iter) {
-    release_keys(iter.at_last());
-    modify_scores(s, iter, iter.unmasked());
+  // Takes a maximum only if P overflows without one, as it always would with ALiBi.
+  // Returns the correction, which this consumer's O has had.
+  DEVICE PerRow online_softmax(const ScoreFragment& s) {
     PerRow correction{1, 1};
-    PerRow tile_sum = MAX_ALWAYS_MOVES ? PerRow{} : compute_p(p_fp32, s);
+    PerRow tile_sum = MAX_ALWAYS_MOVES ? PerRow{} : compute_p(s);
     if (MAX_ALWAYS_MOVES || __any_sync(ALL_LANES, Softmax::overflowed(tile_sum))) {
       correction = softmax.update_max(scaled_max(s, scores.multiplier(a)));
-      tile_sum = compute_p(p_fp32, s);
-      if constexpr (!WIDE_PV_LAGS) rescale(o, correction);
+      tile_sum = compute_p(s);
+      rescale(o, correction);
     }
     softmax.update_sum(tile_sum);
-    release_metadata();
     return correction;
-  }
-
-  // S = Q K^T, whose K has arrived. The second consumer has taken the last P once this returns.
-  DEVICE void start_scores(ScoreFragment& s, const TileIterator& iter) {
-    fence_cp_async<CONVERTS_KEYS>(iter.all_seen());
-    issue_qk(s, queries, keys.tile(), id);
-    handoff.wait_empty();
-  }
-  // O += P V, for the left half of V. The second consumer does the right half.
-  DEVICE void start_pv(PerRow correction) {
-    issue_pv<true>(o, p, values.tile(), 0);
-    send<PV_STEPS>(correction);
-  }
-  DEVICE void finish_pv() {
-    wgmma_wait<0>(o);
-    values.release();
-  }
-
-  DEVICE void attend_tile_by_tile(TileIterator& iter) {
-    ROLLED for (; !iter.done(); iter.step++) {
-      ScoreFragment s, p_fp32;
-      start_scores(s, iter);
-      wgmma_wait<0>(s);
-      const PerRow correction = online_softmax(p_fp32, s, iter);
-      if constexpr (!LATENT) {
-        values.wait_full();
-        fence_cp_async<CONVERTS_VALUES>(iter.all_seen());
-      }
-      start_pv(correction);
-      if (!iter.at_last()) keys.wait_full();
-      finish_pv();
-    }
-  }
-
-  DEVICE void attend_with_lag(TileIterator& iter) {
-    ScoreFragment s, p_fp32;
-    start_scores(s, iter);
-    wgmma_wait<0>(s);
-    PerRow correction = online_softmax(p_fp32, s, iter);
-    pack_p(p, p_fp32);
-    ROLLED for (iter.step++; !iter.done(); iter.step++) {
-      keys.wait_full();
-      fence_operand(p);
-      start_scores(s, iter);
-      start_pv(correction);
-      wgmma_wait<1>(s);
-      correction = online_softmax(p_fp32, s, iter);
-      finish_pv();
-      rescale(o, correction);
-      pack_p(p, p_fp32);
-    }
-    handoff.wait_empty();
-    start_pv(correction);
-    finish_pv();
   }
 
   DEVICE void run_first_consumer(TileIterator& iter) {
     begin_item();
     keys.wait_full();
-    if constexpr (WIDE_PV_LAGS) attend_with_lag(iter);
-    else attend_tile_by_tile(iter);
+    ROLLED for (; !iter.done(); iter.step++) {
+      // S = Q K^T
+      ScoreFragment s;
+      fence_cp_async<CONVERTS_KEYS>(iter.all_seen());
+      issue_qk(s, queries, keys.tile(), id);
+      handoff.wait_empty();
+      wgmma_wait<0>(s);
+      release_keys(iter.at_last());
+
+      // P = 2^(S - row_max)
+      modify_scores(s, iter, iter.unmasked());
+      const PerRow correction = online_softmax(s);
+      release_metadata();
+
+      // O += P V, for the left half of V
+      if constexpr (!LATENT) {
+        values.wait_full();
+        fence_cp_async<CONVERTS_VALUES>(iter.all_seen());
+      }
+      issue_pv<true>(o, p, values.tile(), 0);
+      send<PV_STEPS>(correction);
+      if (!iter.at_last()) keys.wait_full();
+      wgmma_wait<0>(o);
+      values.release();
+    }
     handoff.wait_empty();
     send<0>(softmax.row_max);
     handoff.wait_empty();

@@ -4,10 +4,10 @@
 #include "queue.cuh"
 
 DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
-  constexpr int ROWS = QUERY_ROWS % 128 ? min_of(QUERY_ROWS, 64) : 128;  // at a time
+  constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
   using Rows = WarpRows<ROWS, 8>;
   ring.wait_empty();
-  ROLLED for (int first = 0; first < QUERY_ROWS; first += ROWS) {
+  ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {
     const Row row = a.with_token(Row(item, item.head, first + Rows::mine()), item);
     const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
     const u32 tile = ring.tile() + QueryTile::at(first, 0);

@@ -74,8 +74,7 @@ using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVER
 using OwnValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, LATENT ? 0 : STAGES>;
 using ValueRing = Choose<LATENT, KeyRing, OwnValueRing>;
 using HandoffRing = Ring<OwnValueRing, HANDOFF_BYTES, WIDE_LOOP, 4>;
-constexpr int METADATA_STAGES = KEY_INDICES ? STAGES + 2 * WIDENS : HAS_METADATA ? 2 : 0;
-using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, METADATA_STAGES, SOFTMAX_WARPS>;
+using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, HAS_METADATA ? 2 : 0, SOFTMAX_WARPS>;
 
 // A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has loaded
 // the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.

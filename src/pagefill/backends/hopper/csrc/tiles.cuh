@@ -60,7 +60,7 @@ using ValuesOf = Choose<VECTORIZED, Channels<VALUE_WIDTH, TILE_KEYS * BYTES / 16
 
 // Tiles as the tensor cores read them, and as they come from the cache. convert.cuh bridges the two.
 constexpr bool VALUES_BY_CHANNEL = VECTORIZED || FP8_MMA;
-using QueryTile = Swizzled<QUERY_ROWS, 2 * QK_STEPS>;
+using QueryTile = Swizzled<TILE_ROWS, 2 * QK_STEPS>;
 using KeyTile = KeysOf<2 * QK_STEPS>;
 using ValueTile = Choose<FP8_MMA, Channels<VALUE_WIDTH / OWN_WIDTH * (OWN_WIDTH + ONES), TILE_KEYS / 16>,
                          Choose<LATENT, KeyTile, ValuesOf<Q_BYTES>>>;
