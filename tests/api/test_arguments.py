@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -88,8 +89,13 @@ def test_the_keywords_are_the_declared_options():
         for name, parameter in inspect.signature(pagefill.attention).parameters.items()
         if parameter.kind is parameter.KEYWORD_ONLY and name not in ("out", "return_lse")
     }
-    assert keywords == DEFAULTS._asdict()
+    assert keywords | {"q_rest": None, "cache_format": ""} == DEFAULTS._asdict()
     assert keywords.keys() < BAD_FOR_ATTENTION.keys()
+
+    x, batch = torch.zeros(1, 1, 8), Batch.from_varlen([0, 1])
+    with mock.patch("pagefill.api.attention.attend", return_value=(x, None)) as attend:
+        pagefill.attention(x, x, x, batch, **{name: name for name in keywords})
+    assert all(getattr(attend.call_args.args[4], name) == name for name in keywords)
 
 
 def test_an_error_names_the_cause_and_the_mend():
