@@ -27,6 +27,7 @@ STATIC = "even, static cache"
         ("bridgetower", "matches", "even"),  # is not causal, and says that it is
         ("gemma4_text", "matches", "last four"),  # slices its mask for the layers that share K and V
         ("phimoe", "matches", "generate_batch"),  # has its window only in the mask
+        ("got_ocr2", "matches", "generate_batch"),  # has its own attention for images alone
         ("glm_moe_dsa", "matches", "left, dynamic cache"),  # passes the indices of its keys
         ("t5", "refused", None),  # adds a position bias
     ],

@@ -32,6 +32,8 @@ RECIPES = [
 ]
 # In these, padding that sees no key reaches real tokens. There eager gives V's mean, and sdpa and pagefill 0.
 JUDGES = {"blt": "sdpa", "diffusion_gemma": "sdpa"}
+# Alone, this causal part of BLT is given no mask, without which eager attention is not causal.
+JUDGES["blt_global_transformer"] = "sdpa"
 FINE = ("matches", "own attention", "no attention", "refused", "not built")
 
 

@@ -22,6 +22,7 @@ __all__ = ["continuous_batching", "register"]
 # FlashAttention itself, so it is set for the length of a call.
 _PACKED = "pagefill_paged|flash"
 _NOT_PACKED = "A padded batch came inside continuous_batching(model); expected generate_batch"
+_USE_GENERATE = "use generate, outside continuous_batching"
 # What some models pass to change the scores or to choose keys.
 _UNSUPPORTED = ("position_bias", "sinks", "block_indices")
 
@@ -47,7 +48,8 @@ def _on_loading(model: Any, requested_attention: str | None, *arguments: Any, **
                 classes.setdefault("pagefill", classes["eager"])
         if _is_shipped(model) and not (model._supports_sdpa or model._supports_flash_attn):
             _eager_only.add(code)
-        if _has_own_attention(model) and code not in _warned:
+        is_whole = model.config.get_text_config() is model.config  # or its parts are checked as they are made
+        if _has_own_attention(model) and is_whole and code not in _warned:
             _warned.add(code)
             logging.getLogger("pagefill").warning(f"{_own_attention(model)}, so it runs as with eager")
     return _check_name(model, requested_attention, *arguments, **keywords)
@@ -70,8 +72,11 @@ def _own_attention(model: Any) -> str:
 @contextlib.contextmanager
 def continuous_batching(model: Any) -> Iterator[None]:
     """Inside this, `model.generate_batch` and its managers use pagefill."""
-    if _has_own_attention(model):
-        raise PagefillError(f"{_own_attention(model)}; use generate, outside continuous_batching")
+    if all(_has_own_attention(part) for part in model.modules() if isinstance(part, PreTrainedModel)):
+        raise PagefillError(f"{_own_attention(model)}; {_USE_GENERATE}")
+    sees_images_whole = getattr(model.config.get_text_config(), "use_bidirectional_attention", "") == "vision"
+    if sees_images_whole and model.config.model_type == "gemma4_unified":
+        raise PagefillError(f"{type(model).__name__} needs a mask even for text alone; {_USE_GENERATE}")
     AttentionInterface.register(_PACKED, _packed_attention)
     AttentionMaskInterface.register(_PACKED, _no_mask)
     # Only the decoder runs on the paged cache, so other parts of the model keep their attention.
