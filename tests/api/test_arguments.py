@@ -54,6 +54,7 @@ BAD_FOR_ATTENTION = {
         ones(3, 4, 8).requires_grad_(),
     ],
     "return_lse": [0, None],
+    "key_indices": [[[0]], torch.zeros(3, 2), torch.zeros(99, 2, dtype=torch.int32)],
     "invariant": [0],
     "backend": ["cuda", None, ["cpu"], "triton", "hopper"],
     "path": ["fast", None],
