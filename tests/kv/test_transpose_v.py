@@ -165,7 +165,9 @@ def test_a_gatherer_gives_k_by_row_and_v_as_its_problem_says(where):
     with running(where) as device:
         problem, indices = problem._replace(device=device), Indices(slots.to(device), starts.to(device))
         caches = call.k_cache.to(device), call.v_cache.to(device)
-        with Gatherer(problem, True, indices)(Operands(None, *caches, None, None, None, {})) as operands:
+        with Gatherer(problem, True, indices)(
+            Operands(None, *caches, None, None, None, {}, None)
+        ) as operands:
             k, v = operands.k, operands.v
     gathered = gathered_problem(problem, 16, len(k), True)
     assert gathered.v_transposed and gathered.cache.v_strides == (v.stride(0), 0, v.stride(1))

@@ -107,12 +107,20 @@ def test_an_ordinary_batch_is_one_launch():
     assert launch.call_count == len(FORMS)
 
 
-@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
-def test_a_few_builds_serve_every_batch(chip):
-    with triton_support.compiled(chip) as built:
+def test_a_few_builds_serve_every_batch():
+    launched = set()
+    with mock.patch.object(Variant, "__call__", lambda variant, *_: launched.add(variant)):
         for seed in range(48):
             rng = random.Random(seed)
             case = draw_case(rng, FORMS[seed % 4], RULES[seed // 4 % 4], workers=132)
             case.scheduler.plan(case.table, case.tokens, case.packing)
-    assert len({kernel.name for kernel in built}) == 3
-    assert len({kernel.hash for kernel in built}) <= 8
+    assert len({variant.function for variant in launched}) == 3
+    assert len(launched) <= 8
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+def test_the_fullest_planner_compiles(chip):
+    case = draw_case(random.Random(0), "token_table", "tree_mask", [(3, 70), (2, 9)], run=16, workers=132)
+    with triton_support.compiled(chip) as built:
+        case.scheduler.plan(case.table, case.tokens, case.packing)
+    assert {kernel.name for kernel in built} == {"plan_batch", "describe_row_masks", "pack_bits"}

@@ -76,8 +76,10 @@ def inputs(lengths, device, layers=3):
 
 
 def test_every_operator_passes_opcheck(monkeypatch):
-    for module in ("attention", "gather", "write", "merge"):
+    for module in ("gather", "merge"):
         monkeypatch.setattr(f"pagefill.api.{module}.needs_operators", lambda *values: True)
+    for module in ("attention", "write"):
+        monkeypatch.setattr(f"pagefill.api.{module}.eager_types", lambda *values: None)
     (q, new, caches, slots), table = inputs([40, 9], "cpu", layers=1)
     batch = Batch.from_block_table(*table, max_kv_tokens=49)
     # A gather's spare rows are unspecified, and opcheck compares all rows.

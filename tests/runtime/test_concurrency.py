@@ -168,7 +168,15 @@ def test_a_worker_started_after_its_parent_has_attended(method, device):
 class FailingAllocation(TorchFunctionMode):
     """Allocation number `doomed` runs out of memory."""
 
-    ALLOCATORS = (torch.empty, torch.zeros, torch.full, torch.tensor, torch.sort, torch.Tensor.new_empty)
+    ALLOCATORS = (
+        torch.empty,
+        torch.empty_like,
+        torch.zeros,
+        torch.full,
+        torch.tensor,
+        torch.sort,
+        torch.Tensor.new_empty,
+    )
 
     def __init__(self, doomed):
         super().__init__()

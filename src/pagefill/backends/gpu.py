@@ -10,6 +10,7 @@ from pagefill.jit.scratch import Scratch, shared_scratch
 from pagefill.jit.structs import F32, I32, U32, Bytes, Floats, Struct, Words, make_struct, setter
 from pagefill.jit.tensors import Numbers, Pool, Rows, numbers, rows
 from pagefill.planner.layout import PlanNotes
+from pagefill.planner.plan_format import partial_slots
 from pagefill.planner.scheduler import Scheduler
 from pagefill.spec.batch_state import Stream
 from pagefill.spec.cache import dtype_name
@@ -92,6 +93,9 @@ class GpuKernel:
         self.planner = Scheduler(
             *shape, workers, *pool, problem.masking, splits, has_decode_queue, shared, problem.key_count
         )
+        most_rows = splits * partial_slots(workers) * tile[0] + shared * problem.q_heads
+        self._most_scratch = 4 * most_rows * (problem.cache.value_size + 1)
+        """A stream takes it all at its first batch that may share, so that an engine's warm-up counts it."""
         self._layers: dict[tuple[int, int, Hashable], tuple[Struct, int, int, int, int]] = {}
 
     def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
@@ -102,7 +106,8 @@ class GpuKernel:
         notes, device, plan_at = plan.__dict__["_pagefill"], stream[0], plan.data_ptr()
         lse_bytes = 4 * notes.layout.partial_rows * self.planner.heads
         out_bytes = lse_bytes * self.problem.cache.value_size
-        shared = shared_scratch(plan, stream, out_bytes + lse_bytes)
+        room = self._most_scratch if notes.layout.shared_tokens else out_bytes + lse_bytes
+        shared = shared_scratch(plan, stream, room)
         copy, offset, layers = self.arguments.from_buffer_copy, self.arguments.q.offset, self._layers
 
         def run(operands: Operands) -> None:

@@ -27,7 +27,7 @@ def describe_write(
         "v": v,
         "k_scale": k_scale,
         "v_scale": v_scale,
-        "compute_scales": compute or None,
+        "compute_scales": require_flag("compute_scales", compute) or None,
     }.items():
         if cache_format and value is not None:
             raise error_about(
@@ -36,7 +36,7 @@ def describe_write(
     check_rows("slots", slots.shape[0], cache.heads, cache.head_size)
     if not slots.is_cpu:
         require_tensor("slots", slots, k_cache.device)
-    if require_flag("compute_scales", compute) and cache.dtype not in FP8:
+    if compute and cache.dtype not in FP8:
         raise refusal("k_cache", dtype_name(cache.dtype), "an FP8 dtype, with compute_scales=True")
     k_side = _side("k", Written(k, k_cache, k_scale), cache, cache.head_size, slots, compute)
     if v is not None and v_cache is not None:
