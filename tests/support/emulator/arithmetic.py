@@ -124,6 +124,7 @@ OPERATIONS = {
     "fmac_f32": ("fff", fma),
     "fmaak_f32": ("fff", fma),
     "fmamk_f32": ("fff", fma),
+    "madmk_f32": ("fff", lambda a, b, c: a * b + c),
     "min_f32": ("ff", np.fmin),
     "max_f32": ("ff", np.fmax),
     "max3_f32": ("fff", lambda a, b, c: np.fmax(np.fmax(a, b), c)),

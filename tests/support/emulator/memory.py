@@ -12,6 +12,7 @@ PER_LANE = 1 << 23
 """ADD_TID_ENABLE, in a buffer descriptor's last word. On gfx90a, scratch is such a buffer."""
 _ACCESS = r"(load|store)_([us]?)(byte|short|dword)(?:x\d)?(_d16_hi)?"
 _MODIFIERS = ["offset", "glc", "slc", "sc0", "sc1", "nt"]  # the last five only steer caches
+_ATOMICS = {"max": np.maximum, "min": np.minimum, "add": np.add, "and": np.bitwise_and, "or": np.bitwise_or}
 
 
 class Memory:
@@ -60,6 +61,18 @@ def by_descriptor(wave, instruction, *access):
     space, lanes = "scratch" if flags & PER_LANE else "global", wave.active & (offsets < length)
     start = base + wave.scalar(shift)  # in scratch, it counts the bytes of all 64 lanes
     _transfer(wave, space, (start // 64 if space == "scratch" else start) + offsets, lanes, data, *access)
+
+
+@executes("global_atomic_([su]?)(max|min|add|and|or)", ["offset", "sc1"])
+def update(wave, instruction, sign, name):
+    """Those of 32 bits that return nothing."""
+    address, data, base = instruction.operands
+    addresses = _offsets(wave, instruction, address) + (0 if base.value == "off" else wave.scalar(base))
+    region, places = wave.memory.find(addresses[wave.active], 4)
+    values = wave.read(data, "i" if sign == "s" else "u")[wave.active]
+    for place, value in zip(places, values, strict=True):
+        region[place] = _ATOMICS[name](region[place].view(values.dtype), value).view(np.uint8)
+    wave.in_flight.issue("vector memory")
 
 
 def _offsets(wave, instruction, address):
