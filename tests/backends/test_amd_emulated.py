@@ -16,7 +16,7 @@ import pagefill
 from api_support import assert_same, by_slot
 from case_layouts import arrange
 from case_tables import Shared
-from cases import BF16, E4M3, FP16, FP32, Case, build, check, check_call
+from cases import BF16, E4M3, FP16, FP32, Case, build, check, check_call, draw
 from conftest import Backend
 from pagefill.backends.triton import chips
 from plans import header, noting_plans
@@ -114,6 +114,16 @@ def test_what_is_written_is_gathered(chip):
     for given, stored, found in zip(new.to(dtype), by_slot(*caches), gathered, strict=True):
         assert_same(stored.view(torch.int8)[slots].view(dtype), given)
         assert_same(found[: len(slots)], given)
+
+
+def test_requests_that_meet_inside_a_vector_of_v_are_gathered():
+    """Triton 3.6 miscompiles a `while` that ends in a masked store; see `copy_lines`."""
+    case = Case([(1, 70), (1, 3), (1, 33)], head_size=32, value_size=24, layout="vectorized", causal=False)
+    data = draw(case, "cpu")
+    call = build(case, "cpu", data)
+    with emulating("gfx942"):
+        _, v, _ = pagefill.gather(call.k_cache, call.v_cache, call.batch())
+    assert_same(v[: len(data.v)], data.v.to(BF16))
 
 
 def test_a_nan_reaches_the_result_though_rounding_p_may_lose_it():
