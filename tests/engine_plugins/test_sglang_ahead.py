@@ -84,14 +84,7 @@ def test_trees(is_draft_worker):
     assert launched(engine) < builds == builds_of(engine.backend.calls())
 
 
-@pytest.mark.parametrize(
-    ("changes", "flags", "message"),
-    [
-        ({}, "--kv-cache-dtype fp8", "--kv-cache-dtype is 'fp8'"),
-        ({"kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32}, "", "MLA"),
-    ],
-)
-def test_warm_refuses_what_the_plugin_would(tmp_path, capsys, changes, flags, message):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA | changes))
-    assert main(f"warm --engine sglang --config {tmp_path} {flags}".split()) == 2
-    assert message in capsys.readouterr().err
+def test_warm_refuses_what_the_plugin_would(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    assert main(f"warm --engine sglang --config {tmp_path} --kv-cache-dtype fp8".split()) == 2
+    assert "--kv-cache-dtype is 'fp8'" in capsys.readouterr().err

@@ -193,7 +193,6 @@ def test_sglang_window_holds_exactly_its_keys():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"use_mla_backend": True}, "MLA.*leave out --attention-backend"),
         ({"kv_cache_dtype_str": "nvfp4"}, "nvfp4.*pass auto"),
         ({"attn_dcp_size": 2}, "context parallelism.*--tp-size"),
         ({"model_type": "gemma3", "chunked_prefill_size": 32}, "an image.*at least 39"),

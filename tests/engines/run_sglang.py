@@ -18,6 +18,8 @@ ON_CPU = {
     "skip_tokenizer_init": True,
 }
 
+torch.cuda.synchronize = lambda *_: None  # DeepSeek's draft model calls it on any device
+
 if os.environ.get("FROZEN_DRAFT"):  # SGLang's processes all run this
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -27,6 +29,11 @@ if os.environ.get("FROZEN_DRAFT"):  # SGLang's processes all run this
         lambda forward, worker, batch, pp_proxy_tensors: forward(worker, batch),
         HookType.AROUND,
     )
+
+if os.environ.get("INDEXER"):
+    import sglang_indexer
+
+    sglang_indexer.stand_in()
 
 
 def main(job):

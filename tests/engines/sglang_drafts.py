@@ -55,6 +55,29 @@ def mtp(folder):
     return model, rounds, {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": model}
 
 
+def deepseek_mtp(folder, family, **changes):
+    """SGLang gives this draft layer experts. The shared one is the target's MLP, and the others are zero."""
+    changes |= {"num_hidden_layers": 1, "num_nextn_predict_layers": 1, "moe_intermediate_size": 128}
+    changes |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+    case = family(folder, (200, 90, 140), topk_method="noaux_tc", scoring_func="sigmoid", **changes)
+    for model in folder.glob("*/model.safetensors"):
+        change_weights(model.parent, lambda weights: weights[EMBEDDING].sign_())
+
+    def convert(weights):
+        own = {name.removeprefix("model.layers.0."): weights[name] for name in weights if ".layers." in name}
+        own |= {f"{n}.weight": weights["model.norm.weight"] for n in ("enorm", "hnorm", "shared_head.norm")}
+        own |= {"eh_proj.weight": torch.cat([IDENTITY, ZERO], 1), "mlp.gate.weight": ZERO[:2]}
+        own["mlp.gate.e_score_correction_bias"] = torch.zeros(2)
+        for name in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
+            own[f"mlp.shared_experts.{name}"] = own.pop(f"mlp.{name}")
+            own |= {f"mlp.experts.{n}.{name}": ZERO for n in range(2)}
+        weights.clear()  # with one layer in the config, SGLang takes the draft's from that place
+        weights.update({f"model.layers.0.{name}": value.clone() for name, value in own.items()})
+
+    change_weights(draft := shutil.copytree(case[0], folder / "draft"), convert)
+    return case, {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": str(draft)}
+
+
 def gemma_4_assistant(folder):
     """A draft that reads its target's cache. Its weights are random, so few drafts are accepted."""
     model, rounds = gemma_4(folder)

@@ -9,6 +9,7 @@ import sglang_images
 import sglang_models
 from engine_models import WINDOWED, marked_at_the_windows_edge, smollm, tiny
 from engine_support import check, generate
+from vllm_latent import deepseek_v3, deepseek_v32
 
 CHUNKED = {"context_length": 256, "chunked_prefill_size": 32, "max_running_requests": 4}
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
@@ -115,10 +116,54 @@ def test_an_idle_data_parallel_rank(tmp_path):
     )
 
 
+LATENT = CHUNKED | {"context_length": 512, "page_size": 4}
+# On a CPU, SGLang has no other rotary embedding for these models.
+ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+YARN = {"rope_parameters": ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0}, "max_position_embeddings": 4096}
+STAND_IN = {"INDEXER": "1", "SGLANG_OPT_USE_TOPK_V2": "0"}  # which would build a CUDA kernel for the indexer
+
+
+def test_mla(tmp_path):
+    """As a prefix grows, it is attended as latent vectors, then projected whole, then projected in chunks."""
+    limits = {"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "48", "SGLANG_MAX_KV_CHUNK_CAPACITY": "100"}
+    model = deepseek_v3(tmp_path, (150, 5, 40), **YARN)
+    check("sglang", tmp_path, *model, variables=limits, **LATENT, log_level="info")
+    assert "Chunked prefix cache is turned on" in (tmp_path / "log.txt").read_text()
+
+
+def test_mla_with_mtp_drafts(tmp_path):
+    (model, rounds), drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v3, **YARN)
+    result = check("sglang", tmp_path, model, rounds, **LATENT | drafts | sglang_drafts.TREE)
+    exact = sglang_drafts.accepted_in_chains(model, rounds, result["tokens"])
+    assert result["accepted_drafts"] >= exact > 12
+
+
+def test_sparse_mla(tmp_path):
+    """The first chunks are so short that every key counts, and attend over projected keys."""
+    settings = LATENT | {"page_size": 64, "chunked_prefill_size": 64}
+    check("sglang", tmp_path, *deepseek_v32(tmp_path, (300, 5, 140), **YARN), STAND_IN, **settings)
+
+
+def test_sparse_mla_with_mtp_drafts(tmp_path):
+    case, drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v32, **YARN)
+    settings = LATENT | drafts | sglang_drafts.CHAIN | {"page_size": 64, "chunked_prefill_size": 64}
+    assert check("sglang", tmp_path, *case, STAND_IN, **settings)["accepted_drafts"] > 12
+
+
 def test_a_refusal_comes_while_the_engine_starts(tmp_path):
-    model, _ = tiny(tmp_path, "deepseek_v3", first_k_dense_replace=2, num_key_value_heads=4)
+    model, _ = tiny(tmp_path)
+    drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6}
     with pytest.raises(pytest.fail.Exception):
-        generate("sglang", tmp_path, model, [], **CHUNKED)
+        generate(
+            "sglang",
+            tmp_path,
+            model,
+            [],
+            **CHUNKED,
+            **drafts,
+            variables={"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"},
+        )
     assert (
-        "does not support latent attention (MLA) in SGLang; leave out" in (tmp_path / "log.txt").read_text()
+        "does not support SGLANG_ENABLE_OVERLAP_PLAN_STREAM in SGLang; unset it"
+        in (tmp_path / "log.txt").read_text()
     )

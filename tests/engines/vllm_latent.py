@@ -49,9 +49,9 @@ def chosen_keys(positions):
     return torch.where(scores > 0, keys, -1).int()
 
 
-def deepseek_v32(folder, lengths):
+def deepseek_v32(folder, lengths, **changes):
     """The model without its indexer's weights, its prompts, and a judge that takes `chosen_keys` too."""
-    whole, rounds = tiny(folder, "deepseek_v32", lengths, **SIZES, index_topk=TOPK, index_n_heads=2)
+    whole, rounds = tiny(folder, "deepseek_v32", lengths, **SIZES | changes, index_topk=TOPK, index_n_heads=2)
     model = shutil.copytree(whole, folder / "no-indexer")
     change_weights(model, lambda weights: [weights.pop(n) for n in list(weights) if "indexer" in n])
 

@@ -41,6 +41,10 @@ class Pool:
         raise AssertionError("pagefill writes the cache itself")
 
 
+class LatentPool:
+    kv_lora_rank, use_dsa, dsa_kv_cache_store_fp8 = 512, False, False
+
+
 def sglang_settings(**changes):
     """SGLang's settings, which it keeps in several groups, and those of its model runner."""
     settings = Names(spec_algorithm=Algorithm.NONE, speculative_eagle_topk=1, speculative_num_draft_tokens=5)
@@ -63,7 +67,11 @@ def sglang_backend(settings):
         "layers.attention.base_attn_backend": {"AttentionBackend": object, "SharedReadEnds": object},
         "layers.attention.verify_mask": {"VerifyMask": Names},
         "layers.radix_attention": {"RadixAttention": RadixAttention},
-        "mem_cache.memory_pool": {"MHATokenToKVPool": Pool},
+        "mem_cache.memory_pool": {
+            "MHATokenToKVPool": Pool,
+            "MLATokenToKVPool": LatentPool,
+            "DSATokenToKVPool": None,
+        },
         "runtime_context": groups | {"attention_backends": lambda: ("pagefill", "pagefill")},
         "speculative.eagle_utils": {
             "TreeMaskMode": TreeMaskMode,

@@ -12,6 +12,7 @@ from sglang.srt.speculative.eagle_utils import TreeMaskMode, default_tree_mask_m
 
 from pagefill.compat._shared import refuse_given
 from pagefill.engines._sglang import ahead, images, model, refusals
+from pagefill.engines._sglang.latent import Latent, Projected, parts
 from pagefill.engines._sglang.layers import Layer
 from pagefill.engines._sglang.steps import Step, tree_mask
 from pagefill.engines._startup import announce, finish_builds
@@ -158,15 +159,23 @@ class PagefillBackend(AttentionBackend):
         save_kv_cache: bool = True,
         sinks: torch.Tensor | None = None,
         **others: Any,
-    ) -> torch.Tensor:
-        if others:
-            refuse_given(**others)
+    ) -> Any:
         step, ours = self.forward_metadata, self._layers.get((layer, layer.layer_id)) or self._add(layer)
         assert step is not None
+        query: Any = q
+        key: Any = k
+        if isinstance(ours, Latent):
+            query, key = parts(q, others.pop("q_rope", None)), parts(k, others.pop("k_rope", None))
+        if others:
+            refuse_given(**others)
+        if isinstance(ours, Projected):
+            refuse_given(sinks=sinks, save_kv_cache=save_kv_cache or None)
+            assert v is not None
+            return ours.forward(step, q, key, v, forward_batch)
         self._pool.layer_router.read(layer.layer_id)  # waits for a layer that is on its way from the host
         if save_kv_cache and k is not None and v is not None:
-            ours.write(step, k, v, forward_batch.out_cache_loc)
-        return ours.attend(step, q, sinks, forward_batch._attn_output)
+            ours.write(step, key, v, forward_batch.out_cache_loc)
+        return ours.attend(step, query, sinks, forward_batch._attn_output)
 
     forward_decode = forward_extend
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
@@ -27,6 +28,7 @@ def register() -> None:
     choices.add_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])
     choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
+    choices.CHUNKED_PREFIX_CACHE_SUPPORTED_ATTENTION_BACKENDS.append(NAME)
     register_attention_backend(NAME)(_backend)
     register_resolution_hook("handle_model_specific_adjustments")(_admit_models)
     register_resolution_hook("handle_speculative_decoding")(_admit_trees)
@@ -80,12 +82,48 @@ def _backend(runner: Any) -> Any:
         _wrap("speculative.draft_utils.DraftBackendFactory._create_backend", _draft_backends)
         if algorithm.is_eagle() or algorithm.is_standalone():
             _wrap("speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs", _capture_draft_extend)
+    if runner.use_mla_backend:
+        _choose_mla_forms(runner.model_config.hf_text_config)
     if images.most_tokens(config):
         _wrap(f"{_ADDER}._select_prefill_admission", images.first_chunk)
         _wrap(f"{_ADDER}._add_chunked_req", images.later_chunk)
         if config.model_type.startswith("gemma4"):
             _wrap("models.gemma4_mm.Gemma4ForConditionalGeneration.prepare_attn_masks", _gemma_4_masks)
+    if _is_sparse(runner):
+        from pagefill.engines._sglang.sparse import SparseBackend
+
+        return SparseBackend(runner)
     return PagefillBackend(runner)
+
+
+def _is_sparse(runner: Any) -> bool:
+    from sglang.srt.configs.model_config import is_deepseek_dsa
+
+    return bool(is_deepseek_dsa(runner.model_config.hf_config))
+
+
+def _choose_mla_forms(config: Any) -> None:
+    """As for SGLang's FA3: keys are projected for a fresh prompt or a long prefix, and otherwise latent."""
+    from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_prefill_graph_scope
+    from sglang.srt.models.deepseek_common import attention_backend_handler as forms
+    from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS as take_parts
+    from sglang.srt.runtime_context import get_exec
+
+    # SGLang applies this scale of Mistral's only to latent queries that it joins itself.
+    scaled = bool(getattr(config, "llama_4_scaling", None))
+    if not (scaled or torch.version.hip or NAME in take_parts):
+        take_parts.append(NAME)
+
+    invariant = get_exec().deterministic.enable_deterministic_inference
+
+    def choose(attention: Any, forward_batch: Any) -> Any:
+        if scaled or invariant or is_in_prefill_graph_scope():
+            return forms.AttnForwardMethod.MLA
+        if getattr(attention, "use_dsa", False):
+            return forms.handle_attention_dsa(attention, forward_batch)
+        return forms.handle_attention_fa3(attention, forward_batch)
+
+    forms.AttentionBackendRegistry.register(NAME, choose)
 
 
 def _wrap(target: str, hook: Callable[..., Any]) -> None:
@@ -98,12 +136,22 @@ def _draft_backends(
 ) -> Any:
     from pagefill.engines._sglang.backend import DraftBackend, PagefillBackend
 
+    runner = factory.draft_model_runner
+
     def ours() -> tuple[str, Any]:
         if keywords.get("stamps_children"):
-            return NAME, DraftBackend(factory.draft_model_runner, factory.topk, factory.speculative_num_steps)
-        return NAME, PagefillBackend(factory.draft_model_runner)
+            return NAME, DraftBackend(runner, factory.topk, factory.speculative_num_steps)
+        return NAME, PagefillBackend(runner)
 
-    return create(factory, field, known | {NAME: ours}, *others, **keywords)
+    def sparse() -> tuple[str, Any]:
+        from pagefill.engines._sglang.sparse import SparseBackend, SparseDraftBackend
+
+        seed = {"seed_dsa_topk_from_draft_extend": factory.seed_dsa_topk_from_draft_extend}
+        if keywords.get("stamps_children"):
+            return NAME, SparseDraftBackend(runner, factory.topk, factory.speculative_num_steps, **seed)
+        return NAME, SparseBackend(runner, **seed)
+
+    return create(factory, field, known | {NAME: sparse if _is_sparse(runner) else ours}, *others, **keywords)
 
 
 def _capture_draft_extend(capture: Callable[..., Any], worker: Any) -> None:

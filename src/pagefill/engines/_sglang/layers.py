@@ -12,6 +12,9 @@ from pagefill.engines._sglang.steps import Kind, Step, multiples
 CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 """Values of SGLang's --kv-cache-dtype."""
 
+Parts = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+"""An MLA model may keep the rotary channels apart."""
+
 
 @dataclasses.dataclass(slots=True)
 class Layer:
@@ -39,17 +42,12 @@ class Layer:
         pagefill.write_kv(k, v, self.k_cache, self.v_cache, slots, k_scale=k_scale, v_scale=v_scale)
 
     def attend(
-        self, step: Step, q: torch.Tensor, sinks: torch.Tensor | None, out: torch.Tensor | None
+        self, step: Step, q: Parts, sinks: torch.Tensor | None, out: torch.Tensor | None
     ) -> torch.Tensor:
         """`q` and `out` may have their heads flattened, as the result has."""
-        q, k, v, options = q.reshape(self.q_shape), self.k_cache, self.v_cache, self.options
-        tokens, heads, _ = q.shape
-        batch, _, branches = step.tables(self.kind, tokens)
-        if out is not None:
-            out = out.view(tokens, heads, -1)
-        if "q_scale" in options:
-            out = q.new_empty(tokens, heads, self.value_size) if out is None else out
-            q = self._rounded(q)
+        q, out = self.queries(q, out)
+        k, v, options = self.k_cache, self.v_cache, self.options
+        batch, _, branches = step.tables(self.kind, (q[0] if isinstance(q, tuple) else q).shape[0])
         if branches is None:
             out = pagefill.attention(q, k, v, batch, sink_logits=sinks, out=out, **options)
         else:
@@ -60,6 +58,16 @@ class Layer:
             out, _ = pagefill.merge(*zip(prefix, own, strict=True), out=prefix[0])
         assert out is not None
         return out.flatten(1)
+
+    def queries(self, q: Parts, out: torch.Tensor | None) -> tuple[Parts, torch.Tensor | None]:
+        """`q` and `out` as `attention` takes them."""
+        q = q if isinstance(q, tuple) else q.reshape(self.q_shape)
+        if out is not None:
+            out = out.view(-1, self.q_shape[1], self.value_size)
+        if "q_scale" not in self.options:
+            return q, out
+        q = torch.cat(q, -1) if isinstance(q, tuple) else q
+        return self._rounded(q), q.new_empty(*q.shape[:2], self.value_size) if out is None else out
 
     def _rounded(self, q: torch.Tensor) -> torch.Tensor:
         """Scaled, saturated and converted in one launch. `write_kv` checks each size of cache anew."""
@@ -72,7 +80,7 @@ class Layer:
 
 def scales(cache: torch.dtype, q: float | None, k: Any, v: Any) -> dict[str, float]:
     """The options that a cache of this type has, from those that came with the checkpoint."""
-    if cache.itemsize > 1:
+    if cache.itemsize > 1 or cache == torch.uint8:
         return {}
     found = {"k_scale": 1.0 if k is None else float(k), "v_scale": 1.0 if v is None else float(v)}
     if env.fp8_queries() and cache in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.runtime_context import attention_backends, get_exec
 
 from pagefill.engines._sglang import images, refusals
+from pagefill.engines._sglang.latent import Latent, Projected, Sparse
 from pagefill.engines._sglang.layers import Layer, scales
 from pagefill.engines._sglang.steps import Kind
 
@@ -33,7 +35,8 @@ def describe(runner: Any, pool: Any, module: Any, parent: torch.nn.Module | None
     config, stored = runner.model_config, pool.layer_router.layer(module.layer_id)
     refusals.check_layer(runner, module, stored.view)
     k_cache, v_cache = stored.kv()
-    if stored.view.use_hnd:
+    latent = isinstance(stored.view, MLATokenToKVPool)
+    if not latent and stored.view.use_hnd:
         k_cache, v_cache = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
 
     window, causal = module.sliding_window_size, module.attn_type.value == "decoder"
@@ -49,7 +52,22 @@ def describe(runner: Any, pool: Any, module: Any, parent: torch.nn.Module | None
         "alibi_slopes": None if slopes is None else slopes.float(),
         "invariant": bool(get_exec().deterministic.enable_deterministic_inference),
     }
-    options |= scales(k_cache.dtype, module.q_scale_float, module.k_scale, module.v_scale)
     kind = Kind(window, chunk, images.seen_whole(config.hf_config, window), not stored.owner)
     q_shape = (-1, module.tp_q_head_num, module.qk_head_dim)
+    if latent and (module.tp_k_head_num, module.v_head_dim) != (1, stored.view.kv_lora_rank):
+        k, v = (
+            torch.empty(0, module.tp_k_head_num, size, dtype=config.dtype, device="meta")
+            for size in (module.qk_head_dim, module.v_head_dim)
+        )
+        return Projected(kind, q_shape, config.dtype, k, v, options)
+    if latent:
+        if stored.view.dsa_kv_cache_store_fp8:
+            k_cache = k_cache.view(torch.uint8)
+        options |= scales(k_cache.dtype, module.q_scale_float, None, None)
+        if stored.view.use_dsa:
+            return Sparse(
+                kind, q_shape, config.dtype, k_cache, v_cache, options, topk=config.hf_config.index_topk
+            )
+        return Latent(kind, q_shape, config.dtype, k_cache, v_cache, options)
+    options |= scales(k_cache.dtype, module.q_scale_float, module.k_scale, module.v_scale)
     return Layer(kind, q_shape, config.dtype, k_cache, v_cache, options, _widened_sinks(parent))

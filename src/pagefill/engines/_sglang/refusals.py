@@ -3,15 +3,17 @@
 from typing import Any
 
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from pagefill.engines._sglang import images
 from pagefill.engines._sglang.layers import CACHE_TYPES
 from pagefill.errors import PagefillError
+from pagefill.spec.packed import FORMATS
 
 _DEFAULT = "leave out --attention-backend, so that SGLang picks its own"
+_SPARSE = ("DeepseekV3", "GlmMoeDsa")
 
 
 def refuse_if(condition: object, feature: str, way_round: str = _DEFAULT) -> None:
@@ -21,7 +23,6 @@ def refuse_if(condition: object, feature: str, way_round: str = _DEFAULT) -> Non
 
 def check_model(runner: Any) -> None:
     config = runner.model_config.hf_config
-    refuse_if(runner.use_mla_backend, "latent attention (MLA)")
     refuse_if(runner.model_config.is_encoder_decoder, "cross-attention")
     refuse_if(get_exec().dllm.dllm_algorithm, "diffusion models")
     refuse_if(runner.prefill_aware_swa, "windows that keep the whole prompt (Unlimited-OCR)")
@@ -67,6 +68,25 @@ def check_settings(runner: Any) -> None:
     )
 
 
+def check_sparse(runner: Any) -> None:
+    """The other sparse models add sinks, pooled keys or hybrid layers to SGLang's own backend."""
+    name, pool = runner.model_config.hf_config.architectures[0], runner.token_to_kv_pool
+    refuse_if(not name.startswith(_SPARSE), f"the sparse attention of {name}")
+    refuse_if(type(pool) is not DSATokenToKVPool, f"caches in a {type(pool).__name__}")
+    refuse_if(pool.index_kpool > 1, "an indexer with pooled keys")
+    refuse_if(
+        pool.dsa_kv_cache_store_fp8
+        and (pool.kv_cache_dim != FORMATS["deepseek_v32"].nbytes or pool.kv_scale_ue8m0),
+        "this layout of an FP8 cache",
+        "pass --kv-cache-dtype bfloat16",
+    )
+    refuse_if(
+        verifies_trees(runner),
+        "trees of drafts with sparse MLA",
+        "use a draft model with --speculative-eagle-topk 1",
+    )
+
+
 def check_layer(runner: Any, module: Any, pool: Any) -> None:
     refuse_if(module.is_cross_attention, "cross-attention")
     refuse_if(module.xai_temperature_len > 0, "Grok's attention temperature")
@@ -74,9 +94,12 @@ def check_layer(runner: Any, module: Any, pool: Any) -> None:
     refuse_if(module.out_dtype, "a layer's out_dtype")
     refuse_if(module.pos_encoding_mode != "NONE", f"pos_encoding_mode {module.pos_encoding_mode}")
     refuse_if(module.logit_capping_method != "tanh", f"logit_capping_method {module.logit_capping_method}")
+    latent = type(pool) in (MLATokenToKVPool, DSATokenToKVPool)
     refuse_if(
-        type(pool).set_kv_buffer is not MHATokenToKVPool.set_kv_buffer, f"caches in a {type(pool).__name__}"
+        not latent and type(pool).set_kv_buffer is not MHATokenToKVPool.set_kv_buffer,
+        f"caches in a {type(pool).__name__}",
     )
+    refuse_if(latent and module.sliding_window_size > 0, "windows over a latent cache")
     refuse_if(
         module.attn_type.value != "decoder"
         and ((get_schedule().chunked_prefill_size or 0) > 0 or not get_memory().disable_radix_cache),

@@ -57,6 +57,8 @@ class Step:
     images: Sequence[Image] = ()
     branch_slots: torch.Tensor | None = None
     """`[tokens, depth]`: the drafted tokens on the way to each new one, which `lens` then leaves out."""
+    unpaged: dict[object, Batch] = dataclasses.field(default_factory=dict)
+    """The batches that an MLA model's layers share for their projected keys."""
     _tables: dict[tuple[Kind, int], Tables] = dataclasses.field(default_factory=dict)
 
     def tables(self, kind: Kind, tokens: int) -> Tables:
@@ -66,12 +68,14 @@ class Step:
             found = self._tables[kind, tokens] = self._make(kind, tokens)
         return found
 
+    def cu_q(self) -> torch.Tensor:
+        if isinstance(self.new, int):
+            return multiples(len(self.rows) + 1, self.new, self.rows.device)
+        return bounds(self.new)
+
     def _make(self, kind: Kind, tokens: int) -> Tables:
         table, rows, lens, branch_slots = self.table, self.rows, self.lens, self.branch_slots
-        if isinstance(self.new, int):
-            cu_q = multiples(len(rows) + 1, self.new, rows.device)
-        else:
-            cu_q = torch.nn.functional.pad(self.new.cumsum(0), (1, 0))
+        cu_q = self.cu_q()
         slots = skipped = None
         if kind.window_pool:
             assert self.to_window_pool is not None
@@ -134,6 +138,10 @@ class Step:
         for image in images:
             ranges[image.row : image.row + image.rows, 1] = image.stop
         return ranges if skipped is None else ranges - skipped[request, None]
+
+
+def bounds(lens: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(lens.cumsum(0), (1, 0))
 
 
 def multiples(count: int, of: int, device: torch.device) -> torch.Tensor:

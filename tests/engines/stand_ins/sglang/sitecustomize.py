@@ -18,7 +18,17 @@ for operator in ("nms", "qnms"):
     )
 
 # SGLang would import hundreds of models at each start.
-USED = ("bert", "deepseek_v2", "exaone4", "gemma", "gpt_oss", "llama", "mimo", "transformers")
+USED = (
+    "bert",
+    "deepseek_nextn",
+    "deepseek_v2",
+    "exaone4",
+    "gemma",
+    "gpt_oss",
+    "llama",
+    "mimo",
+    "transformers",
+)
 MODELS = Path(importlib.util.find_spec("sglang").origin).with_name("srt").glob("models/*.py")
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(m.stem for m in MODELS if not m.stem.startswith(USED))
 
