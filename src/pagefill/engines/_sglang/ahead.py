@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ from pagefill.errors import require_choice
 from pagefill.spec.packed import FORMATS
 
 _TOKENS = 32
+_AnyLayer = TypeVar("_AnyLayer", bound=Layer)
 
 
 def calls_for(deployment: Deployment) -> Iterator[Callable[[], object]]:
@@ -91,7 +92,7 @@ def _likeness(layer: Layer) -> object:
     return *shapes, *caches, *layer.options, *options
 
 
-def _on_meta(layer: Layer) -> Layer:
+def _on_meta(layer: _AnyLayer) -> _AnyLayer:
     def like(x: Any) -> Any:
         is_tensor = isinstance(x, torch.Tensor)
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if is_tensor else x
