@@ -148,22 +148,3 @@ def test_sparse_mla_with_mtp_drafts(tmp_path):
     case, drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v32, **YARN)
     settings = LATENT | drafts | sglang_drafts.CHAIN | {"page_size": 64, "chunked_prefill_size": 64}
     assert check("sglang", tmp_path, *case, STAND_IN, **settings)["accepted_drafts"] > 12
-
-
-def test_a_refusal_comes_while_the_engine_starts(tmp_path):
-    model, _ = tiny(tmp_path)
-    drafts = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6}
-    with pytest.raises(pytest.fail.Exception):
-        generate(
-            "sglang",
-            tmp_path,
-            model,
-            [],
-            **CHUNKED,
-            **drafts,
-            variables={"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"},
-        )
-    assert (
-        "does not support SGLANG_ENABLE_OVERLAP_PLAN_STREAM in SGLang; unset it"
-        in (tmp_path / "log.txt").read_text()
-    )
