@@ -11,6 +11,8 @@ from pagefill import PagefillError
 from serving_support import captured
 
 PREFIX = 1536
+on_gpus = pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+"""For the edges of the search, which the CPU never makes."""
 
 
 def tree(*levels, count=12, q_lens=(1,), others=(), seed=0, **changes):
@@ -144,6 +146,7 @@ def test_the_sink_counts_once(backend):
 
 @each("form", FORMS)
 @pytest.mark.parametrize(("odd", "key"), [(0, 1200), (5, 1200), (11, 16), (5, 2032)])
+@on_gpus
 def test_rows_that_differ_in_one_middle_page(backend, form, odd, key):
     """Its keys are made the heaviest, so that the wrong page is far from the right one."""
     rest = [request for request in range(12) if request != odd]
@@ -168,6 +171,7 @@ def test_rows_that_differ_in_one_token(backend):
 
 @each("form", FORMS)
 @pytest.mark.parametrize("first", [(1, 1700), (1, 1100), (9, 1540)], ids=str)
+@on_gpus
 def test_requests_that_end_inside_the_common_pages(backend, form, first):
     """Their tables go on as the others' do, and some have queries among the common keys."""
     inside = [(1, 1535), (1, 1536), (4, 1536), (4, 1538), (20, 1030), (1, 600), (1, 1), (2, 0), (30, 20)]
@@ -198,6 +202,7 @@ def test_requests_that_are_the_same_throughout(backend):
     ],
     ids=["own", "the_first's_own", "shared", "the_first's_shared", "the_very_first", "half", "all"],
 )
+@on_gpus
 def test_a_bad_entry_harms_only_the_requests_that_hold_it(backend, form, requests, key, monkeypatch):
     monkeypatch.delenv("PAGEFILL_CHECK", raising=False)
     case = DRAFTS.but(requests=[*DRAFTS.requests, (2, 700)], **form)
@@ -226,11 +231,12 @@ def test_a_nan_query_harms_only_its_own_row(backend, name, row):
 
 
 @each("form", FORMS)
+@on_gpus
 def test_sharing_can_be_turned_off(backend, form):
     """A GPU adds the shared keys in another order, which is how this sees that it shares at all."""
     case = tree((1, 4096), count=32, **form)
     on, off = (check(case.but(share_prefixes=share), backend, "direct")[1] for share in (True, False))
-    assert backend.name == "cpu" or not torch.equal(on, off)
+    assert not torch.equal(on, off)
 
 
 def test_runs_repeat_bit_for_bit(backend):

@@ -2,7 +2,6 @@
 
 _QUICK = {
     "test_bad_tables.py": ["test_exceeding_max_kv_tokens_never_truncates[triton-gather]"],
-    "test_draws.py": ["test_drawn_cases[triton-39]"],
     "test_fp8.py": [
         "test_dtypes[triton-direct-torch.bfloat16-torch.float8_e4m3fn-128-vectorized]",
         "test_dtypes[triton-direct-torch.float16-torch.float8_e5m2-64-paged]",
@@ -22,6 +21,7 @@ _QUICK = {
         "test_values_of_another_size[triton-direct-latent-576-512]",
     ],
     "test_invariance.py": ["test_chunked_prefill[triton-gather-plain]"],
+    "test_key_indices.py": ["test_key_indices[triton-gqa]"],
     "test_layouts.py": ["test_page_sizes[triton-direct-vllm-528]"],
     "test_long_prefixes.py": ["test_few_tokens_over_a_long_prefix[triton-direct-window_and_sink_tokens]"],
     "test_masks.py": [
@@ -32,6 +32,7 @@ _QUICK = {
         "test_scores_are_scaled_then_capped_then_biased[triton-direct]",
         "test_two_negative_factors[triton-direct]",
     ],
+    "test_shared_prefixes.py": ["test_the_sink_counts_once[triton]"],
     "test_table_forms.py": [
         "test_forms[triton-direct-int64-page_list]",
         "test_forms[triton-direct-strided-token_table]",
