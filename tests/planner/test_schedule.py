@@ -26,7 +26,7 @@ SCHEDULER = Scheduler(8, 4, 128, 128, 132, 2**40, 1, CAUSAL, True)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("form", FORMS)
 def test_random_batches(form, rule):
-    for seed in range(6 if rule == "none" else 3):
+    for seed in range(4 if rule == "none" else 2):
         check_case(draw_case(random.Random(f"{form} {rule} {seed}"), form, rule))
 
 

@@ -32,7 +32,7 @@ _QUICK = {
         "test_scores_are_scaled_then_capped_then_biased[triton-direct]",
         "test_two_negative_factors[triton-direct]",
     ],
-    "test_shared_prefixes.py": ["test_the_sink_counts_once[triton]"],
+    "test_shared_prefixes.py": ["test_shapes[triton-drafts]"],
     "test_table_forms.py": [
         "test_forms[triton-direct-int64-page_list]",
         "test_forms[triton-direct-strided-token_table]",
