@@ -12,6 +12,8 @@ from pagefill.engines.transformers import continuous_batching
 
 TOKENS = 13
 BATCHING = "generate_batch"
+# With any attention, transformers' batching gives these other results than plain calls do, so it is the judge.
+BATCHED_OTHERWISE = ("moshi", "qwen3_omni_moe_thinker", "vibevoice")
 
 
 def inputs_for(model):
@@ -161,7 +163,7 @@ def batching_case(ids):
 
     def run(model):
         if model.config._attn_implementation != "pagefill":
-            return one_by_one(model, prompts)
+            return (batched if model.config.model_type in BATCHED_OTHERWISE else one_by_one)(model, prompts)
         with continuous_batching(model):
             return batched(model, prompts)
 
