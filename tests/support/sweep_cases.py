@@ -12,7 +12,7 @@ from pagefill.engines.transformers import continuous_batching
 
 TOKENS = 13
 BATCHING = "generate_batch"
-# With any attention, transformers' batching gives these other results than plain calls do, so it is the judge.
+# For these, transformers' batching differs from plain calls with any attention, so it is the judge.
 BATCHED_OTHERWISE = ("moshi", "qwen3_omni_moe_thinker", "vibevoice")
 
 
