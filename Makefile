@@ -21,12 +21,16 @@ has = $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find
 optional = if $(call has,$(1)); then (set -x; $(PYTHON) -m $(1) $(2)); \
 	else echo "SKIPPED: $(1) $(2): $(PYTHON) has no $(1)"; fi
 
-.PHONY: demo test lint types pytest test-amd test-engines test-transformers
+.PHONY: demo test test-all lint types pytest test-amd test-engines test-transformers
 
 demo: $(RUNTIME)
 	$(PYTHON) -m pagefill demo
 
-test: lint types pytest
+# The slowest tests run a third of their cases, to keep this under 15 minutes on two cores.
+test: SAMPLE = --sample
+test: test-all
+
+test-all: lint types pytest
 
 lint: $(TOOLS)
 	@$(call optional,ruff,check .)
@@ -38,7 +42,7 @@ types: $(TOOLS)
 # One thread a worker, since the workers fill the cores between them.
 pytest: $(TOOLS)
 	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 16"); set -x; \
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(SAMPLE) $(PYTEST_FLAGS)
 
 # AMD's machine code in the emulator: attention with its planner, and the kernels that write and gather.
 AMD_CHIPS ?= gfx90a gfx942 gfx950

@@ -1,5 +1,6 @@
 """Fixtures: a test that takes `backend` runs on each backend, and one that takes `path` on each path."""
 
+import collections
 import os
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from interpreted_tests import INTERPRETED, NEVER_INTERPRETED
 from pagefill import backends
+from sampled_tests import SAMPLED
 
 
 class Backend(NamedTuple):
@@ -16,6 +18,7 @@ class Backend(NamedTuple):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run only a third of the slowest tests' cases")
     parser.addoption(
         "--interpret",
         metavar="CHIP",
@@ -50,6 +53,20 @@ def pytest_collection_modifyitems(config, items):
         interpreted = name == "triton" and not torch.cuda.is_available() and _is_interpreted(config, item)
         if "gpu" in fixtures or (name != "cpu" and not interpreted):
             item.add_marker(pytest.mark.gpu)
+    if config.getoption("sample"):
+        _skip_all_but_a_sample(items)
+
+
+def _skip_all_but_a_sample(items):
+    """Cases for a GPU, and those in INTERPRETED, are all kept."""
+    counts = collections.Counter()
+    for item in items:
+        name = item.nodeid.rpartition("/")[2]
+        function = name.partition("[")[0]
+        if function in SAMPLED and name not in INTERPRETED and not item.get_closest_marker("gpu"):
+            if counts[function] % 3:
+                item.add_marker(pytest.mark.skip(reason="not in the sample; `make test-all` runs it"))
+            counts[function] += 1
 
 
 def _is_interpreted(config, item):

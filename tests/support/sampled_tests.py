@@ -1,0 +1,51 @@
+"""The slowest parametrised tests. With `--sample`, as in `make test`, a third of their cases run."""
+
+_SLOWEST = {
+    "test_amd_builds.py": ["test_the_main_loop_is_tuned"],
+    "test_argument_fuzz.py": ["test_attention_and_the_batch"],
+    "test_bench.py": ["test_every_workload_runs_when_shrunk"],
+    "test_compile.py": ["test_a_model_plans_once_and_does_not_recompile", "test_options_survive_tracing"],
+    "test_concurrency.py": ["test_a_worker_started_after_its_parent_has_attended"],
+    "test_copy_builds.py": ["test_the_gather_moves_16_bytes_at_a_time"],
+    "test_draws.py": [
+        "test_drawn_cases",
+        "test_drawn_key_indices_parts_and_packed_caches",
+        "test_drawn_trees_of_shared_prefixes",
+    ],
+    "test_emulator.py": ["test_a_matmul_is_exact"],
+    "test_fp8.py": ["test_dtypes", "test_no_drift_over_128k_keys", "test_scales"],
+    "test_groups.py": ["test_a_tree_in_any_order_is_read_once"],
+    "test_hazards.py": [
+        "test_one_late_key_that_scores_1000_above_the_rest",
+        "test_pages_at_the_far_end_of_a_pool_of_over_2_31_elements",
+        "test_scores_that_climb_or_fall_all_the_way",
+    ],
+    "test_heads.py": ["test_values_of_another_size"],
+    "test_hopper_builds.py": ["test_builds_with_no_spill_and_no_serialised_wgmma"],
+    "test_invariance.py": ["test_chunked_prefill"],
+    "test_layouts.py": ["test_page_sizes"],
+    "test_long_prefixes.py": ["test_few_tokens_over_a_long_prefix"],
+    "test_masks.py": ["test_a_rule_takes_the_place_of_causal", "test_windows"],
+    "test_schedule.py": ["test_random_batches", "test_the_fullest_planner_compiles"],
+    "test_schedule_balance.py": ["test_plenty_of_work_is_balanced_whole", "test_serving_mixes"],
+    "test_schedule_checks.py": ["test_any_seen_entry_outside_the_pool"],
+    "test_scores.py": ["test_scores_are_scaled_then_capped_then_biased"],
+    "test_shared_prefixes.py": ["test_shapes"],
+    "test_soak.py": ["test_soak"],
+    "test_table_forms.py": ["test_forms", "test_ragged_batches", "test_token_tables_with_runs_or_over_pages"],
+    "test_table_fuzz.py": ["test_attention", "test_gather"],
+    "test_transformers_models.py": ["test_a_model_type"],
+    "test_transpose_v.py": ["test_damaged_tables", "test_sizes_and_runs"],
+    "test_triton_builds.py": [
+        "test_fp8_at_head_size_256",
+        "test_large_vectorized_pages",
+        "test_narrow_values_are_swizzled_like_keys",
+        "test_the_largest_builds_fit",
+        "test_unmasked_tiles_are_copied_ahead_16_bytes_at_a_time",
+    ],
+    "test_triton_chips.py": ["test_a_chips_own_build"],
+    "test_warm.py": ["test_the_command_that_the_error_names_makes_the_missing_build"],
+    "test_write.py": ["test_rounding_and_saturation_of_every_16_bit_number"],
+}
+
+SAMPLED = {f"{file}::{name}" for file, names in _SLOWEST.items() for name in names}
