@@ -2,7 +2,8 @@
 
 So every kernel has a fixed signature: no length or address calls for another build, a build needs no GPU, and
 a launch on NVIDIA's chips goes straight to the driver, at a fraction of the host time of `kernel[grid](...)`.
-A kernel that also takes `PDL` is told whether it may overlap its neighbours; see `overlap`.
+A kernel that also takes `PDL` is told whether it may overlap its neighbours; see `overlap`. One that takes
+`AMD` is told whether the chip is theirs.
 """
 
 import collections
@@ -79,8 +80,10 @@ class Variant:
 
     def parameters(self, chip: str) -> dict[str, Any]:
         """The values of those after `a`."""
-        pdl = {"PDL": chip.startswith("sm_") and int(chip[3:]) >= 90}
-        return {"B": self.constants} | (pdl if "PDL" in self.function.arg_names else {})
+        known = {"PDL": chip.startswith("sm_") and int(chip[3:]) >= 90, "AMD": chip.startswith("gfx")}
+        return {"B": self.constants} | {
+            name: known[name] for name in self.function.arg_names if name in known
+        }
 
     def build(self, chip: str) -> Any:
         constants = self.parameters(chip) | {"B": _wrapped(self.constants)}

@@ -73,7 +73,7 @@ def gather_rows(
 
 
 @jit
-def copy_lines(a: _Args, B: tl.constexpr) -> None:
+def copy_lines(a: _Args, B: tl.constexpr, AMD: tl.constexpr) -> None:
     """A program moves `B.tile` lines of K and of V, where a line is one head of one token."""
     first = (tl.program_id(0) // B.heads).to(tl.int64) * B.tile
     part = tl.program_id(0) % B.heads
@@ -106,7 +106,8 @@ def copy_lines(a: _Args, B: tl.constexpr) -> None:
         while anywhere(leads):  # only where requests meet, or tokens are scattered
             v_bits, v_row, v_wanted, leads = _load_vectors(a.v, index, first, part, leads, B.v)
             _store_lines(a.v_out, v_bits, v_row * B.heads + part, v_wanted, B.v, B)
-            tl.debug_barrier()  # or LLVM lets AMD's masked lanes go on to the next round by themselves
+            if AMD:  # or LLVM lets the masked lanes go on to the next round by themselves
+                tl.debug_barrier()
         nans = tl.full([B.tile, B.v.padded], B.source.nan, k_bits.dtype)
         _store_lines(a.v_out, nans, row * B.heads + head, (row < stop) & (slot < 0), B.v, B)
 
