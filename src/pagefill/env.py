@@ -32,6 +32,11 @@ def fp8_queries() -> bool:
     return _is_on("PAGEFILL_FP8_QUERIES")
 
 
+def mixed_precision() -> bool:
+    """Whether an engine's plugin permits 8-bit products for distant keys."""
+    return _is_on("PAGEFILL_MIXED_PRECISION")
+
+
 def shares_prefixes() -> bool:
     """Whether an engine's plugin lets its batches read a shared prefix once."""
     return _is_on("PAGEFILL_SHARE_PREFIXES", default="1")

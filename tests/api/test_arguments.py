@@ -56,6 +56,7 @@ BAD_FOR_ATTENTION = {
     "return_lse": [0, None],
     "key_indices": [[[0]], torch.zeros(3, 2), torch.zeros(99, 2, dtype=torch.int32)],
     "invariant": [0],
+    "mixed_precision": [1, None],
     "backend": ["cuda", None, ["cpu"], "triton", "hopper"],
     "path": ["fast", None],
 }  # fmt: skip

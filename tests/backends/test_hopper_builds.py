@@ -10,6 +10,7 @@ from pagefill.backends import hopper
 from pagefill.backends.hopper.tiling import choose_tiling
 from pagefill.backends.hopper.tma import choose_tma_loads
 from pagefill.jit import nvrtc
+from pagefill.runtime.mixed_kernel import quantised_problem
 from pagefill.spec.packed import FORMATS
 
 pytest.importorskip("cuda.bindings")
@@ -47,6 +48,12 @@ SPREAD = {
     "fp8-256-transposed": problem(E4M3, d=256, page=1, form="varlen", v_transposed=True, **BY_HEAD),
     "fp8-256": problem(E4M3, d=256),
     "fp8-256-vectorized": problem(E4M3, d=256, page=1024, vectorized=True, q_scale="head", **BY_TOKEN),
+    "near-keys": problem(mixed_precision=True, sink_logits=True),
+    "near-keys-64": problem(FP16, d=64, mixed_precision=True),
+    "near-keys-256": problem(d=256, mixed_precision=True, softcap=True),
+    "distant-keys": quantised_problem(problem()),
+    "distant-keys-64": quantised_problem(problem(FP16, d=64, softcap=True)),
+    "distant-keys-256": quantised_problem(problem(d=256)),
     "fp8-cache": problem(BF16, E4M3, k_scale="head", v_scale="head"),
     "fp8-cache-by-token": problem(FP16, E5M2, vectorized=True, **BY_TOKEN),
 }

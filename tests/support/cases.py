@@ -81,6 +81,7 @@ class Case:
     k_scale: str | None = None
     v_scale: str | None = None
     invariant: bool = False
+    mixed_precision: bool = False
     seed: int = 0
 
     def but(self, **changes):
@@ -169,6 +170,7 @@ class Call:
 
     def _call(self, function, backend, path, batch):
         how = {"invariant": self.case.invariant, "backend": backend.name, "path": path}
+        how["mixed_precision"] = self.case.mixed_precision
         tensors = self.queries, self.k_cache, self.v_cache
         return function(*tensors, batch or self.batch(), **self.options, **how, out=self.out, return_lse=True)
 

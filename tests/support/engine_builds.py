@@ -17,8 +17,8 @@ def builds_of(calls):
     """By what each is made from, since a name does not say all of it."""
     jobs = {}
     for call in calls:
-        for gathers in (False, True):
-            with recording.into(recording.Recording(recording.Gpu("sm_90", 132), gathers, jobs)):
+        for gathers, quantises in (False, False), (True, False), (False, True):
+            with recording.into(recording.Recording(recording.Gpu("sm_90", 132), gathers, jobs, quantises)):
                 call()
     return set(jobs)
 

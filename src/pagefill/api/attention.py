@@ -28,6 +28,7 @@ class _Keywords(TypedDict, total=False):
     key_indices: torch.Tensor | None
     out: torch.Tensor | None
     invariant: bool
+    mixed_precision: bool
     backend: str
     path: str
 
@@ -82,6 +83,7 @@ def attention(
     out: torch.Tensor | None = None,
     return_lse: bool = False,
     invariant: bool = False,
+    mixed_precision: bool = False,
     backend: str = "auto",
     path: str = "auto",
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -111,6 +113,7 @@ def attention(
         out: `[T, Hq, Dv]` to write to. It has q's dtype or fp32; for FP8 q, bf16 (the default) or fp16 too.
         return_lse: Also return the natural log of each softmax's denominator, fp32 `[T, Hq]`.
         invariant: Make a row's bits depend on its own query and keys alone.
+        mixed_precision: Permit 8-bit products for a long prompt's distant keys. Not with `invariant`.
         backend: "auto", "hopper", "triton" or "cpu". A forced one runs or is refused.
         path: "auto", "direct" (read pages in place) or "gather" (copy them end to end first).
 
@@ -125,7 +128,7 @@ def attention(
         first, k, v, q_rest, cache_format = as_plain_tensors(q, k_cache, v_cache)
     values = (
         causal, scale, window, sink_tokens, softcap, sink_logits, alibi_slopes, q_scale, k_scale, v_scale,
-        key_indices, invariant, backend, path, q_rest, cache_format,
+        key_indices, invariant, mixed_precision, backend, path, q_rest, cache_format,
     )  # fmt: skip
     if return_lse is not False or not isinstance(batch, Batch):
         table_of(batch)

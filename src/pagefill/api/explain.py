@@ -48,8 +48,17 @@ def explain(q: Queries, k_cache: Cached, v_cache: Cached, batch: Batch, **keywor
     check_batch(table, first.shape[0], setting.problem)
     choice = choose(setting, table, first.shape[0])
     reason = f"{setting.why_backend}; {choice.why}; {_of_sharing(setting, choice, table)}"
+    if setting.problem.features.mixed_precision:
+        reason += f"; {_of_precision(setting, choice)}"
     route = None if choice.route is None else choice.route.name
     return Explanation(setting.backend, choice.path, choice.kernel.build, reason, route)
+
+
+def _of_precision(setting: Setting, choice: Choice) -> str:
+    if choice.is_mixed:
+        return "mixed_precision takes the distant keys of long requests, if there are any, in 8 bits"
+    why = setting.why_exact or "the batch's requests are too short to repay it"
+    return f"mixed_precision does not apply, and the call is exact: {why}"
 
 
 def _of_sharing(setting: Setting, choice: Choice, table: Table) -> str:

@@ -10,14 +10,12 @@ from pagefill.bench.contender import Planned
 from pagefill.bench.inputs import Inputs
 
 
-def prepare(
-    inputs: Inputs, backend: str, path: str, invariant: bool = False, share_prefixes: bool = True
-) -> Planned:
+def prepare(inputs: Inputs, backend: str, path: str, share_prefixes: bool = True, **choices: bool) -> Planned:
     """A step makes a new batch, which its first layer plans."""
     attend = partial(
         pagefill.attention, inputs.queries, *inputs.caches, out=inputs.blank_output(), **inputs.options
     )
-    run = partial(attend, backend=backend, path=path, invariant=invariant)
+    run = partial(attend, backend=backend, path=path, **choices)
     return Planned(run, partial(inputs.batch, share_prefixes))
 
 

@@ -57,7 +57,9 @@ def _measure_steps(workload: Workload, settings: Settings, result: Result) -> No
     made = cache(lambda setup: make_inputs(setup, device).copies(settings.layers))
 
     def inputs_for(setup: Setup) -> list[Inputs]:
-        plain = replace(setup, path=None, invariant=False, share_prefixes=True, by_hand=False)
+        plain = replace(
+            setup, path=None, invariant=False, mixed_precision=False, share_prefixes=True, by_hand=False
+        )
         return made(replace(plain, layout=setup.layout or "linear"))
 
     entries: dict[str, tuple[Role, Setup, Callable[[list[Inputs]], _Contender]]] = {
@@ -114,6 +116,7 @@ def _as_planned(run: Run | Planned) -> Planned:
 def _ours(setup: Setup, memory: bool, settings: Settings, copies: list[Inputs]) -> _Contender:
     inputs = copies[0]
     choices: dict[str, Any] = {"backend": settings.backend, "path": setup.path, "invariant": setup.invariant}
+    choices |= {"mixed_precision": True} if setup.mixed_precision else {}
     prepare = by_hand.ours if setup.by_hand else partial(call.prepare, share_prefixes=setup.share_prefixes)
     contender = _entered(partial(prepare, **choices), settings, copies)
     k, v = inputs.caches
@@ -196,7 +199,7 @@ def build_ahead(workloads: Sequence[Workload], settings: Settings) -> None:
             # All rows are padding. A kernel that faults on real work would take every workload with it.
             inputs.cu_seqlens_q.zero_()
             run, plan, _ = call.prepare(
-                inputs, settings.backend, kinds[setup], setup.invariant, setup.share_prefixes
+                inputs, settings.backend, kinds[setup], setup.share_prefixes, invariant=setup.invariant
             )
             run(plan())
 

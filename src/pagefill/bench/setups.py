@@ -54,6 +54,7 @@ class Setup:
     alibi: bool = False
     sink_logits: bool = False
     invariant: bool = False
+    mixed_precision: bool = False
     layout: str | None = None
     """`linear` or `vectorized`. None leaves it to the command line, as for `path`."""
     path: str | None = None
@@ -135,7 +136,7 @@ class Setup:
     @property
     def wrong_above(self) -> float:
         """Several times the relative error that rounding gives. The speed of a worse result means nothing."""
-        return {1: 0.1, 2: 0.02, 4: 1e-3}[self.q_dtype.itemsize]
+        return {1: 0.1, 2: 0.02, 4: 1e-3}[1 if self.mixed_precision else self.q_dtype.itemsize]
 
     def shrunk(self, factor: int) -> "Setup":
         """The same with every length divided by `factor`."""

@@ -93,6 +93,20 @@ def _options() -> Iterator[Workload]:
         yield Workload(f"invariant-{name}", "options", variants, "default", peers=False)
 
 
+def _precision() -> Iterator[Workload]:
+    """Where mixed precision gains, where it begins to, and what permitting it costs where it cannot."""
+
+    def both(name: str, group: str, setup: Setup) -> Workload:
+        variants = {"mixed precision": replace(setup, mixed_precision=True), "bf16": setup}
+        return Workload(f"8bit-{name}", group, variants, "bf16", peers=False)
+
+    plain = _PLAIN["core"] | _PLAIN["shapes"]
+    for name in "long-128k", "long-256k", "chunk", "fresh", "head-64", "head-256", "mixed", "many-short":
+        yield both(name, "precision", plain[name])
+    for new, total in (512, 4608), (512, 32768), (1024, 8192), (2048, 5120), (2048, 8192), (8192, 16384):
+        yield both(f"{new}-of-{total}", "break-even", Setup(((new, total),)))
+
+
 def _sweeps() -> Iterator[Workload]:
     sizes = {"contiguous": replace(CHUNK, table="varlen", page_size=1, layout="linear")}
     for layout, unit in (("linear", 1), ("vectorized", 8)):
@@ -201,6 +215,7 @@ def _all() -> Iterator[Workload]:
     yield from _real(None)
     yield from _sharing()
     yield from _latent()
+    yield from _precision()
     yield from _sweeps()
     yield from _scaling()
     extend = _sized(Setup(((4096, 16384),) * 4, 8, 1, 1, table="page_list"), 256)

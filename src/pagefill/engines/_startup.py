@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 import pagefill
-from pagefill import backends
+from pagefill import backends, env
+from pagefill.errors import PagefillError
 from pagefill.jit import recording
 from pagefill.runtime.prebuild import Calls, jobs_of, may_gather, prebuild, reserve_gather_room
 from pagefill.spec.warm_flags import Layer
@@ -54,6 +55,14 @@ def announce(engine: str, release: str, device: torch.device) -> None:
     log.info("pagefill %s attends with its %s backend on %s", pagefill.__version__, backend, chip)
     if release.partition("+")[0] != TESTED[engine]:
         log.warning("pagefill was tested with %s %s, and this is %s", engine, TESTED[engine], release)
+
+
+def require_one_rounding(invariant: object, switch: str) -> None:
+    """`switch` is the engine's own for batch invariance."""
+    if invariant and env.mixed_precision():
+        raise PagefillError(
+            f"PAGEFILL_MIXED_PRECISION cannot go with {switch}: its rounding follows the batch. Unset one"
+        )
 
 
 def start_builds(calls: Calls, device: torch.device) -> None:

@@ -27,6 +27,8 @@ class Recording(NamedTuple):
     gathers: bool
     """Whether path="auto" is to gather, where some batch could make it."""
     jobs: dict[Hashable, Job]
+    quantises: bool = False
+    """Likewise, whether `mixed_precision` is to apply."""
 
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)

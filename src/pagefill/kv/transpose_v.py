@@ -91,12 +91,18 @@ def transpose_groups(a: _Args, B: tl.constexpr) -> None:
 
 
 @jit
+def key_of_byte(byte: tl.tensor) -> tl.tensor:
+    """`ORDER[byte]`"""
+    return byte // 2 % 2 * 8 + byte // 4 * 2 + byte % 2
+
+
+@jit
 def _move_keys(
     a: _Args, index: Index, first: tl.tensor, block: tl.tensor, head: tl.tensor, V: tl.constexpr
 ) -> None:
     """Each key comes from a slot of its own."""
     byte = tl.arange(0, _KEYS)[None, None, :]
-    slot = slot_of(index, first + (byte // 2 % 2 * 8 + byte // 4 * 2 + byte % 2))  # ORDER
+    slot = slot_of(index, first + key_of_byte(byte))
     channel = tl.arange(0, V.padded)[None, :, None]
     bits = tl.load(addresses(a.v, slot, head, channel, V), (slot >= 0) & (channel < V.size))
     _store_blocks(a, bits, block, first < index.stop, V)

@@ -15,6 +15,20 @@ _HEADER, _RECORD, _MERGE, _ROW_MASK, _LISTED, _REQUEST, _MEMBER, _EXTENT = (
 )
 
 
+class Distant(NamedTuple):
+    """How the two plans of `mixed_precision` divide the keys; see stages/distant.py."""
+
+    takes: bool
+    """Whether this plan takes the distant keys, or all the others."""
+    first_key: int
+    keys: int
+    """Their count is a multiple of this, so that it is whole tiles in both plans."""
+    rows: int
+    """So many packed rows have the same distant keys, which is whole row tiles in both."""
+    capacity: int
+    """Of the quantised copy."""
+
+
 class Geometry(NamedTuple):
     heads: int
     group: int
@@ -33,6 +47,7 @@ class Geometry(NamedTuple):
     """The tokens' worth of partial results that sharing prefixes may take."""
     key_indices: int | None = None
     """If each token brings a list of its keys: how many."""
+    distant: Distant | None = None
 
 
 class Layout(NamedTuple):
@@ -79,7 +94,7 @@ class PlanNotes:
 
 def lay_out(geometry: Geometry, table: Table, tokens: int, least: Callable[[int, int], int] = min) -> Layout:
     """It never branches on sizes, so with `torch.sym_min` for `least` they may be symbolic."""
-    heads, group, tile_rows, _, workers, _, _, _, split, _, max_shared_tokens, key_indices = geometry
+    heads, group, tile_rows, _, workers, _, _, _, split, _, max_shared_tokens, key_indices, _ = geometry
     requests = table.requests if key_indices is None else tokens
     tiles = tokens * group // tile_rows + requests + 1
     parts = partial_slots(workers) // heads if split else 0

@@ -67,13 +67,13 @@ class Pipeline:
     """The launches for tables of one signature. Each batch adds only its addresses."""
 
     def __init__(self, geometry: Geometry, layout: Layout, table: Table, tokens: int) -> None:
-        heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, *_, key_indices = geometry
+        heads, group, tile_rows, tile_keys, workers, pages, page_size, masking, *_ = geometry
+        key_indices, distant = geometry.key_indices, geometry.distant
         if key_indices is not None:
             table = Table("varlen", table.cu_seqlens_q)
         data, requests, run = table.rule_data, layout.requests, table.run
-        build = Build(
-            data is not None, 1 if run == 1 else 16 if run < 256 else 256, max(power_of_two(workers), 256)
-        )
+        lanes = 1 if run == 1 else 16 if run < 256 else 256
+        build = Build(data is not None, lanes, max(power_of_two(workers), 256), distant is not None)
         self._kernel, self._layout, self._rule = (
             variant(plan_batch, build, num_warps=build.block // 32),
             layout,
@@ -88,7 +88,9 @@ class Pipeline:
         )  # fmt: skip
         if data is not None:
             a.rule = RuleArgs(_RULES.index(table.rule), (), data.shape[0], data.stride(0), masking)
-        if table.entries is not None and requests:
+        if distant is not None:
+            a.distant = distant
+        if table.entries is not None and requests and not a.distant.takes:
             a.checks = _checks(build, table, a.keys_per_entry, pages * page_size)
         present = {field: name for field, name in COLUMNS.items() if getattr(table, field) is not None}
         self._columns = [
@@ -97,9 +99,12 @@ class Pipeline:
         ]
         self._programs, self._lock = 1 + a.checks.checkers, threading.Lock()
 
-    def __call__(self, table: Table, packing: Packing | None) -> torch.Tensor:
+    def __call__(
+        self, table: Table, packing: Packing | None, plan: torch.Tensor | None = None
+    ) -> torch.Tensor:
         layout, tensors = self._layout, cast(Any, table)
-        plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
+        if plan is None:
+            plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
         plan.__dict__["_pagefill"] = PlanNotes(layout)
         with self._lock:
             for field, values, is_wide in self._columns:

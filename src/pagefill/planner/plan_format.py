@@ -160,7 +160,8 @@ class Request(Struct):
     first_step: I32
     """Its groups take the steps before."""
     partial: I32
-    unused: I32
+    distant_stop: I32
+    """With `mixed_precision`: where its keys end in the quantised copy, and the next request's start."""
     base: I64
     mask: I64
     """The offset of its block of the mask."""

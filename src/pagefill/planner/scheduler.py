@@ -20,7 +20,8 @@ class Scheduler(Geometry):
     def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
         return self.prepare(table, tokens)(table, packing)
 
-    def prepare(self, table: Table, tokens: int) -> Callable[[Table, Packing | None], torch.Tensor]:
+    def prepare(self, table: Table, tokens: int) -> Callable[..., torch.Tensor]:
+        """What it returns also takes, last, a tensor to write the plan to."""
         layout = lay_out(self, table, tokens)
         if max(layout.requests_at, (tokens + 2 * self.tile_rows) * self.group) >= 2**31:
             found = (

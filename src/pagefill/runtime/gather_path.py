@@ -1,7 +1,6 @@
 """The gather path: a call restated over a contiguous copy of its keys. And the public `gather`'s copy."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 import torch
@@ -11,7 +10,7 @@ from pagefill.jit.streams import current_stream, is_capturing, made_current
 from pagefill.planner.validation import check_table
 from pagefill.runtime.batch_state import require_unchanged, state_of
 from pagefill.runtime.gather_indices import check_kept, kept_indices, kernels_for, route_for
-from pagefill.runtime.gather_room import borrowed
+from pagefill.runtime.gather_room import Shapes, divided
 from pagefill.spec.batch import Batch
 from pagefill.spec.batch_state import Indices
 from pagefill.spec.cache import FP8, VECTOR_BYTES, Cache, Strides
@@ -34,20 +33,13 @@ def scratch_rows(capacity: int) -> int:
     return min(max(-(-capacity // grain) * grain, 1), 2**31 - 1)
 
 
-def scratch_shapes(
-    problem: Problem, capacity: int, requests: int, v_transposed: bool
-) -> list[tuple[int, ...]]:
+def scratch_shapes(problem: Problem, capacity: int, requests: int, v_transposed: bool) -> Shapes:
     """Of the copies of K and, unless it is a view of K, of V."""
-    cache, rows = problem.cache, scratch_rows(capacity)
+    cache, rows, dtype = problem.cache, scratch_rows(capacity), gathered_dtype(problem)
     k, v = (rows, cache.heads, cache.head_size), (rows, cache.heads, cache.value_size)
     if v_transposed:  # each request begins a new group of keys
-        return [k, (-(-rows // VECTOR_BYTES) + requests, *v[1:], VECTOR_BYTES)]
-    return [k] if problem.latent else [k, v]
-
-
-def scratch_sizes(problem: Problem, shapes: list[tuple[int, ...]]) -> list[int]:
-    """In bytes, each a whole number of cache lines."""
-    return [-(-math.prod(shape) * gathered_dtype(problem).itemsize // 128) * 128 for shape in shapes]
+        return [(dtype, k), (dtype, (-(-rows // VECTOR_BYTES) + requests, *v[1:], VECTOR_BYTES))]
+    return [(dtype, k)] if problem.latent else [(dtype, k), (dtype, v)]
 
 
 def gathered_problem(problem: Problem, q_alignment: int, rows: int, v_transposed: bool) -> Problem:
@@ -80,21 +72,16 @@ class Gatherer:
     def __init__(self, problem: Problem, v_transposed: bool, indices: Indices) -> None:
         self._problem, self._indices, self._v_transposed = problem, indices, v_transposed
         self._shapes = scratch_shapes(problem, len(indices.slots), len(indices.starts) - 1, v_transposed)
-        self._sizes = scratch_sizes(problem, self._shapes)
 
     @contextlib.contextmanager
     def __call__(self, operands: Operands) -> Iterator[Operands]:
         """With K and V, and their scales, by gathered row."""
-        problem, indices, sizes = self._problem, self._indices, self._sizes
-        cache, kernels, dtype = problem.cache, kernels_for(problem.device), gathered_dtype(problem)
+        problem, indices = self._problem, self._indices
+        cache, kernels = problem.cache, kernels_for(problem.device)
         scales = {
             name: self._scale(name, operands) for name in ("k_scale", "v_scale") & operands.tensors.keys()
         }
-        with borrowed(problem.device, sum(sizes)) as memory:
-            k, *own_v = (
-                memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-                for start, shape in zip((0, sizes[0]), self._shapes, strict=False)
-            )
+        with divided(problem.device, self._shapes) as (k, *own_v):
             v = own_v[0] if own_v else k[..., : cache.value_size]
             by_row = (operands.v, v) if own_v and not self._v_transposed else (None, None)
             kernels.gather_rows(cache, operands.k, by_row[0], *indices, k, by_row[1])
@@ -103,7 +90,11 @@ class Gatherer:
             yield operands._replace(k=k, v=v, tensors=operands.tensors | scales)
 
     def _scale(self, name: str, operands: Operands) -> torch.Tensor:
-        scale, cache, rows = operands.tensors[name], self._problem.cache, self._shapes[0][0]
+        scale, cache, rows = (
+            operands.tensors[name],
+            self._problem.cache,
+            scratch_rows(len(self._indices.slots)),
+        )
         if getattr(self._problem.features, name) == "head":
             return scale
         scale = spread(scale, (cache.pages, cache.page_size, cache.heads))

@@ -1,8 +1,10 @@
 """The memory that the gather path copies into: PyTorch's, or a room that an engine's plugin has set aside."""
 
 import contextlib
+import itertools
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -29,6 +31,25 @@ def reserve_gather_room(device: torch.device, nbytes: int | None = None) -> None
             if device not in _rooms or len(_rooms[device].memory) < size:
                 memory = torch.empty(size, dtype=torch.int8, device=device)
                 _rooms[device] = _Room(memory, torch.cuda.current_stream())
+
+
+Shapes = Sequence[tuple[torch.dtype, tuple[int, ...]]]
+
+
+def sizes_of(shapes: Shapes) -> list[int]:
+    """In bytes, each a whole number of cache lines."""
+    return [-(-math.prod(shape) * dtype.itemsize // 128) * 128 for dtype, shape in shapes]
+
+
+@contextlib.contextmanager
+def divided(device: torch.device, shapes: Shapes) -> Iterator[list[torch.Tensor]]:
+    """Borrowed bytes, as tensors of these types and shapes."""
+    starts = [0, *itertools.accumulate(sizes_of(shapes))]
+    with borrowed(device, starts[-1]) as memory:
+        yield [
+            memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            for start, (dtype, shape) in zip(starts, shapes, strict=False)
+        ]
 
 
 @contextlib.contextmanager

@@ -15,10 +15,10 @@ from pagefill.runtime.gather_path import (
     is_widened,
     scratch_rows,
     scratch_shapes,
-    scratch_sizes,
 )
-from pagefill.runtime.gather_room import MAX_GATHER_BYTES
+from pagefill.runtime.gather_room import MAX_GATHER_BYTES, sizes_of
 from pagefill.spec.batch_state import Route
+from pagefill.spec.mixed_precision import MIN_KEYS, max_distant_keys, why_exact
 from pagefill.spec.problem import Packing, Problem
 from pagefill.spec.table import Table
 
@@ -44,17 +44,34 @@ class Setting:
         self.prepared: dict[tuple[object, int], Prepared] = {}
         """By the signature of a table on the GPU, and the count of tokens."""
         self._gathered: dict[int, Kernel] = {}
+        self._exact = problem._replace(features=problem.features._replace(mixed_precision=False))
+        self.why_exact = _why_exact(problem, self.backend, path)
+        """None if some batch may take distant keys in 8 bits."""
 
     @functools.cached_property
     def direct(self) -> Kernel:
-        return backends.load(self.backend).kernel_for(self.problem, self.problem)
+        return backends.load(self.backend).kernel_for(self._exact, self._exact)
+
+    @functools.cached_property
+    def mixed(self) -> Kernel:
+        from pagefill.runtime.mixed_kernel import MixedKernel  # which imports the Hopper backend
+
+        return MixedKernel(self.problem)
 
     def gathered(self, capacity: int) -> Kernel:
         rows = scratch_rows(capacity)  # which takes a few hundred values in all
         if rows not in self._gathered:
-            problem = gathered_problem(self.problem, self._q_alignment, rows, self.v_transposed)
-            self._gathered[rows] = backends.load(self.backend).kernel_for(problem, self.problem)
+            problem = gathered_problem(self._exact, self._q_alignment, rows, self.v_transposed)
+            self._gathered[rows] = backends.load(self.backend).kernel_for(problem, self._exact)
         return self._gathered[rows]
+
+
+def _why_exact(problem: Problem, backend: str, path: str) -> str | None:
+    if not problem.features.mixed_precision:
+        return "it was not permitted"
+    if backend != "hopper":
+        return "only the hopper backend has it"
+    return "path='gather' copies the keys as they are" if path == "gather" else why_exact(problem)
 
 
 setting_for = functools.lru_cache(maxsize=1024)(Setting)
@@ -65,6 +82,7 @@ class Choice(NamedTuple):
     kernel: Kernel
     route: Route | None
     """None on the direct path."""
+    is_mixed: bool = False
 
     @property
     def path(self) -> str:
@@ -83,11 +101,21 @@ def choose(setting: Setting, table: Table, tokens: int) -> Choice:
     gathers, why = setting.path == "gather", f"path={setting.path!r} was asked for"
     if setting.path == "auto":
         gathers, why = prefers_gather(problem, table, tokens, setting.v_transposed)
+    if setting.why_exact is None and _may_quantise(problem, table, tokens, gathers):
+        return Choice("the first and nearest keys are read in place", setting.mixed, None, is_mixed=True)
     if not gathers:
         return Choice(why, setting.direct, None)
     # A caller's own starts may fall, which would give two requests the same group of a transposed V.
     route = route_for(table, problem.cache, problem.device, may_reuse=not setting.v_transposed)
     return Choice(why, setting.gathered(route.capacity), route)
+
+
+def _may_quantise(problem: Problem, table: Table, tokens: int, gathers: bool) -> bool:
+    """A batch that would gain from a gather gives that up only if its requests are long on average."""
+    if problem.device.type == "meta":
+        return recording.required().quantises
+    least = MIN_KEYS * table.requests + tokens // 2 if gathers else 1
+    return max_distant_keys(problem, table, tokens) > 0 and (table.max_kv_tokens or least) >= least
 
 
 def prefers_gather(problem: Problem, table: Table, tokens: int, v_transposed: bool) -> tuple[bool, str]:
@@ -116,7 +144,7 @@ def prefers_gather(problem: Problem, table: Table, tokens: int, v_transposed: bo
         return False, "too few query rows read each key to repay a copy"
     if (capacity := key_bound(table, problem.cache)) is None:
         return False, "a gather needs max_kv_tokens"
-    size = sum(scratch_sizes(problem, scratch_shapes(problem, capacity, table.requests, v_transposed)))
+    size = sum(sizes_of(scratch_shapes(problem, capacity, table.requests, v_transposed)))
     if capacity > MAX_KEYS_PER_TOKEN * tokens or size > MAX_GATHER_BYTES:
         return False, f"a copy of up to {capacity} keys is too large"
     return True, f"many query rows read each key, and {cost}"

@@ -29,7 +29,7 @@ def prebuild(calls: Calls, device: torch.device) -> None:
 def may_gather(calls: Calls, device: torch.device) -> bool:
     """Whether such layers have a use for `reserve_gather_room`."""
     jobs = jobs_of(calls, recording.gpu_of(device)) if device.type == "cuda" else []
-    return any(job.name == "copy_lines" for job in jobs)
+    return any(job.name in ("copy_lines", "quantise_blocks") for job in jobs)
 
 
 def jobs_of(calls: Calls, gpu: Gpu | str) -> list[Job]:
@@ -38,8 +38,8 @@ def jobs_of(calls: Calls, gpu: Gpu | str) -> list[Job]:
         gpu = Gpu(gpu, 304 if gpu == "gfx942" else 132)
     jobs: dict[object, Job] = {}
     for call in calls:
-        for gathers in (False, True):
-            with recording.into(recording.Recording(gpu, gathers, jobs)), torch.no_grad():
+        for gathers, quantises in (False, False), (True, False), (False, True):
+            with recording.into(recording.Recording(gpu, gathers, jobs, quantises)), torch.no_grad():
                 call()
     return list(jobs.values())
 

@@ -5,7 +5,7 @@ they change. So there is a result for each path that may be taken, and only the 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,7 @@ from pagefill.jit.streams import current_stream, made_current
 from pagefill.runtime.batch_state import state_of
 from pagefill.runtime.dispatch import kept_plan
 from pagefill.runtime.gather_indices import key_bound
-from pagefill.runtime.path_choice import MAX_KEYS_PER_TOKEN, Setting, choose, setting_for
+from pagefill.runtime.path_choice import MAX_KEYS_PER_TOKEN, Choice, Setting, choose, setting_for
 from pagefill.spec.batch import Batch
 from pagefill.spec.batch_state import BatchState, Indices, IndicesKey
 from pagefill.spec.cache import VECTOR_BYTES, Strides
@@ -21,8 +21,8 @@ from pagefill.spec.call import check_batch
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Table
 
-Plans = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
-"""The direct path's plan, the gather path's, and the helper's slots and starts."""
+Plans = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+"""The plans of the direct path, the gather path and `mixed_precision`; and the helper's slots and starts."""
 
 
 def traced_setting(problem: Problem, backend: str, path: str) -> Setting:
@@ -52,7 +52,7 @@ def _example(size: Any) -> int:
 
 
 def empty_plans(setting: Setting, table: Table, tokens: int) -> Plans:
-    sizes, problem = [0, 0, 0, 0], setting.problem
+    sizes, problem = [0, 0, 0, 0, 0], setting.problem
     bound = key_bound(table, problem.cache)
     if setting.path != "gather":
         sizes[0] = setting.direct.planner.size(table, tokens)
@@ -62,39 +62,36 @@ def empty_plans(setting: Setting, table: Table, tokens: int) -> Plans:
         sizes[1] = setting.gathered(_example(0 if bound is None else bound)).planner.size(table, tokens)
         if bound is not None:  # with a larger one, "auto" does not gather
             most = bound if setting.path == "gather" else torch.sym_min(bound, MAX_KEYS_PER_TOKEN * tokens)
-            sizes[2:] = most, table.requests + 1
-    direct, gathered, slots, starts = (
-        torch.empty(n, dtype=torch.int32, device=problem.device) for n in sizes
-    )
-    return direct, gathered, slots, starts
+            sizes[3:] = most, table.requests + 1
+    if setting.why_exact is None:
+        sizes[2] = setting.mixed.planner.size(table, tokens)
+    return cast(Plans, tuple(torch.empty(n, dtype=torch.int32, device=problem.device) for n in sizes))
+
+
+def _place_of(choice: Choice) -> int:
+    return 2 if choice.is_mixed else int(choice.route is not None)
 
 
 def make_plans(setting: Setting, table: Table, tokens: int) -> Plans:
     check_batch(table, tokens, setting.problem)
     choice = choose(setting, table, tokens)
-    direct, gathered, slots, starts = empty_plans(setting, table, tokens)
-    if tokens == 0:
-        return direct, gathered, slots, starts
-    with made_current(setting.problem.device):
-        plan, indices = kept_plan(BatchState(table), setting, choice, tokens)
-        # Calls that share a plan take turns at its counters, which only their stream can see to.
-        vars(plan)["_pagefill_stream"] = current_stream(setting.problem.device)
-    if choice.route is None:
-        return plan, gathered, slots, starts
-    if indices is not None and choice.route.name == "helper" and starts.numel():
-        slots, starts = indices
-    return direct, plan, slots, starts
+    *plans, slots, starts = empty_plans(setting, table, tokens)
+    if tokens > 0:
+        with made_current(setting.problem.device):
+            plan, indices = kept_plan(BatchState(table), setting, choice, tokens)
+            # Calls that share a plan take turns at its counters, which only their stream can see to.
+            vars(plan)["_pagefill_stream"] = current_stream(setting.problem.device)
+        plans[_place_of(choice)] = plan
+        if indices is not None and choice.route is not None and choice.route.name == "helper" and len(starts):
+            slots, starts = indices
+    return cast(Plans, (*plans, slots, starts))
 
 
 def planned_batch(setting: Setting, table: Table, tokens: int, plans: Sequence[torch.Tensor]) -> Batch:
     """A batch that has already derived `plans`. A layer that cannot use them makes its own."""
     batch, choice = Batch(table), choose(setting, table, tokens)
-    direct, gathered, slots, starts = plans
-    plan, device, cache = (
-        direct if choice.route is None else gathered,
-        setting.problem.device,
-        setting.problem.cache,
-    )
+    plan, (slots, starts) = plans[_place_of(choice)], plans[3:]
+    device, cache = setting.problem.device, setting.problem.cache
     with made_current(device):
         stream = current_stream(device)
     if vars(plan).get("_pagefill_stream") == stream:

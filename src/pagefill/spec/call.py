@@ -67,6 +67,8 @@ def describe_call(
     options = Options(*[kind.check(name, getattr(given, name), sizes) for name, kind in KINDS.items()])
     if abs(score_factor(options)) > MAX_FACTOR:
         raise refusal("scale * q_scale * k_scale", score_factor(options), "at most 2^64 in size")
+    if options.mixed_precision and options.invariant:
+        raise error_about("mixed_precision", "cannot go with invariant=True: its rounding follows the batch")
     key_count = None if options.key_indices is None else _check_indexed(options, table)
     masking = describe_masking(
         options.causal and not is_indexed, options.window, options.sink_tokens, table.rule

@@ -121,6 +121,9 @@ class Options(NamedTuple):
         KeyIndices(leading="tokens", switch="key_indices", help="key_indices of any count"),
     ]
     invariant: Annotated[bool, Flag(default=False, switch="invariant", help="invariant=True", example=True)]
+    mixed_precision: Annotated[
+        bool, Flag(default=False, switch="mixed_precision", help="mixed_precision=True", example=True)
+    ]
     backend: Annotated[str, _choice(BACKENDS)]
     path: Annotated[str, _choice(PATHS)]
     # These two are no keywords: `as_plain_tensors` takes them from `q` and the caches.

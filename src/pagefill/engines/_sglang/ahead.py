@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pagefill import Batch
+from pagefill import Batch, env
 from pagefill.engines._sglang import images
 from pagefill.engines._sglang.latent import Latent, Projected, Sparse, parts
 from pagefill.engines._sglang.layers import CACHE_TYPES, Layer, scales
@@ -56,6 +56,7 @@ def calls_for(deployment: Deployment) -> Iterator[Callable[[], object]]:
             "window": (window, window if x.not_causal else -1),
             "softcap": float(x.softcap),
             "alibi_slopes": by_head if x.alibi else None,
+            "mixed_precision": env.mixed_precision() and form is Layer,
             **scales(k.dtype, None, None, None),
         }
         layer = form(

@@ -8,10 +8,12 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.runtime_context import attention_backends, get_exec
 
+from pagefill import env
 from pagefill.engines._sglang import images, refusals
 from pagefill.engines._sglang.latent import Latent, Projected, Sparse
 from pagefill.engines._sglang.layers import Layer, scales
 from pagefill.engines._sglang.steps import Kind
+from pagefill.engines._startup import require_one_rounding
 
 
 def attention_modules(model: torch.nn.Module) -> Iterator[tuple[Any, torch.nn.Module]]:
@@ -70,4 +72,6 @@ def describe(runner: Any, pool: Any, module: Any, parent: torch.nn.Module | None
             )
         return Latent(kind, q_shape, config.dtype, k_cache, v_cache, options)
     options |= scales(k_cache.dtype, module.q_scale_float, module.k_scale, module.v_scale)
+    require_one_rounding(options["invariant"], "--enable-deterministic-inference")
+    options["mixed_precision"] = env.mixed_precision()
     return Layer(kind, q_shape, config.dtype, k_cache, v_cache, options, _widened_sinks(parent))

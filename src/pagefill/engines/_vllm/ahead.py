@@ -39,6 +39,7 @@ class Layer(NamedTuple):
     alibi: bool
     sink_logits: bool
     invariant: bool
+    mixed_precision: bool
     fp8_queries: bool
     ranks: int
     """Of decode context parallelism."""
@@ -79,6 +80,7 @@ def calls_for(deployment: Deployment) -> Iterator[Callable[[], object]]:
             alibi=flags.alibi,
             sink_logits=flags.sink_logits,
             invariant=invariant,
+            mixed_precision=env.mixed_precision(),
             fp8_queries=env.fp8_queries() and name in E4M3_NAMES,
             ranks=1,
         )
@@ -120,6 +122,7 @@ def _calls(layer: Layer) -> Iterator[Callable[[], object]]:
         "sink_logits": _meta(heads) if layer.sink_logits and layer.ranks == 1 else None,
         "q_scale": _meta() if layer.fp8_queries else None,
         "invariant": layer.invariant,
+        "mixed_precision": layer.mixed_precision,
         "return_lse": layer.ranks > 1,
     }
     if not layer.page_size:

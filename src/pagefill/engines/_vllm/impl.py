@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from pagefill import attention, env, write_kv
-from pagefill.engines._startup import start_builds
+from pagefill.engines._startup import require_one_rounding, start_builds
 from pagefill.engines._vllm import ahead
 from pagefill.engines._vllm.cache import CACHE_NAMES, E4M3_NAMES, CacheFormat
 from pagefill.engines._vllm.context_parallel import attend_across_ranks
@@ -72,7 +72,9 @@ class PagefillImpl(AttentionImpl):
             "sink_logits": sinks,
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
             "invariant": bool(envs.VLLM_BATCH_INVARIANT) or None,
+            "mixed_precision": env.mixed_precision() or None,
         }
+        require_one_rounding(options["invariant"], "VLLM_BATCH_INVARIANT")
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self._require_supported(attn_type, others | {"chunk_lookback": chunk_lookback >= 0})
         self._start_builds(get_current_vllm_config(), attn_type == AttentionType.ENCODER_DECODER)
@@ -108,6 +110,7 @@ class PagefillImpl(AttentionImpl):
             alibi="alibi_slopes" in options,
             sink_logits="sink_logits" in options,
             invariant="invariant" in options,
+            mixed_precision="mixed_precision" in options,
             fp8_queries=self.supports_quant_query_input,
             ranks=self.dcp_world_size if self._sharded else 1,
             value_size=self.head_size,

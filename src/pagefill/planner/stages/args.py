@@ -26,6 +26,7 @@ Layout: Any = make_struct(
     "Layout", {name: I64 if name.endswith("_at") else I32 for name in layout.Layout._fields[:-1]}
 )
 Masking: Any = make_struct("Masking", dict.fromkeys(masking.Masking._fields, I32))
+Distant: Any = make_struct("Distant", dict.fromkeys(layout.Distant._fields, I32))
 
 
 class RuleArgs(Struct):
@@ -74,6 +75,7 @@ class Args(Struct):
     capacity: I64
     checks: Checks
     rule: RuleArgs
+    distant: Distant
 
 
 class Build(NamedTuple):
@@ -81,6 +83,7 @@ class Build(NamedTuple):
     lanes: int = 1
     """The entries of a run that are compared at once; 1 if runs are of 1."""
     workers: int = 256
+    mixed_precision: bool = False
     # What a program takes at a time:
     block: int = 256
     cells: int = 2048
@@ -91,6 +94,11 @@ class Build(NamedTuple):
 @jit
 def words_at(a: Args, word: tl.tensor) -> tl.tensor:
     return pointer(a.plan + 4 * tl.cast(word, tl.int64), tl.int32, 4)
+
+
+@jit
+def request_at(a: Args, b: tl.tensor) -> tl.tensor:
+    return words_at(a, a.layout.requests_at) + b * REQUEST.WORDS
 
 
 @jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word
 from pagefill.kv.spans import FAR
 from pagefill.planner.plan_format import MAX_DEPTH
-from pagefill.planner.stages.args import LISTED, MEMBER, REQUEST, Args, wide, words_at
+from pagefill.planner.stages.args import LISTED, MEMBER, REQUEST, Args, request_at, wide, words_at
 from pagefill.planner.stages.balance import COST
 
 SHARING = constants(
@@ -65,11 +65,6 @@ def find_groups(a: Args, B: tl.constexpr) -> Groups:
             depth += 1
             searching = depth < SHARING.ROUNDS
     return groups
-
-
-@jit
-def request_at(a: Args, b: tl.tensor) -> tl.tensor:
-    return words_at(a, a.layout.requests_at) + b * REQUEST.WORDS
 
 
 @jit

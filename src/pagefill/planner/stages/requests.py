@@ -4,17 +4,18 @@ import triton.language as tl
 
 from pagefill.jit.triton_language import anywhere, jit, read
 from pagefill.kv.spans import key_span
-from pagefill.planner.stages.args import REQUEST, RULE, WHOLE, Args, wide, words_at
+from pagefill.planner.stages.args import REQUEST, RULE, WHOLE, Args, request_at, wide
+from pagefill.planner.stages.distant import keys_to_quantise
 
 
 @jit
 def describe_requests(a: Args, B: tl.constexpr) -> None:
-    count, requests = a.table.requests, words_at(a, a.layout.requests_at)
+    count = a.table.requests
     disordered = tl.zeros([B.block], tl.int1)
-    mask_so_far = tl.zeros([], tl.int64)
+    mask_so_far, distant_so_far = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for first in range(0, count + 1, B.block):
         b = first + tl.arange(0, B.block)
-        request, kept = requests + b * REQUEST.WORDS, b <= count
+        request, kept = request_at(a, b), b <= count
         q_start = read(a.table.cu_seqlens_q, b, kept)
         q_stop = tl.where(b < count, read(a.table.cu_seqlens_q, b + 1, b < count), a.tokens)
         base, kv_len, measured, sound = key_span(a.table, b, b < count)
@@ -36,7 +37,14 @@ def describe_requests(a: Args, B: tl.constexpr) -> None:
             base, stop = read(a.packed, b, gathered), read(a.packed, b + 1, gathered)
             sound &= ~gathered | (base >= 0) & (base <= stop) & (stop <= a.capacity) & (kv_len <= stop - base)
 
-        write_request(a, b, q_start, q_len, tl.where(real & sound, kv_len, 0), real & ~sound, base)
+        kv_len = tl.where(real & sound, kv_len, 0)
+        if B.mixed_precision:
+            distant = keys_to_quantise(a, q_len, kv_len)
+            distant_stop = tl.minimum(distant_so_far + tl.cumsum(distant, 0), a.distant.capacity)
+            distant_so_far += tl.sum(distant, 0)
+            tl.store(request + REQUEST.DISTANT_STOP, distant_stop, kept)
+
+        write_request(a, b, q_start, q_len, kv_len, real & ~sound, base)
 
     if anywhere(disordered):
         tl.debug_barrier()
@@ -65,6 +73,8 @@ def describe_tokens(a: Args, real: tl.tensor, flagged: tl.tensor, B: tl.constexp
         q_len = tl.where(b == a.layout.requests, a.tokens - real, (b < real).to(tl.int32))
         kv_len = tl.where(b < real, a.key_indices, 0)
         write_request(a, b, tl.minimum(b, real), q_len, kv_len, flagged & (q_len > 0), b)
+        if B.mixed_precision:
+            tl.store(request_at(a, b) + REQUEST.DISTANT_STOP, 0, b <= a.layout.requests)
 
 
 @jit
@@ -77,7 +87,7 @@ def write_request(
     flagged: tl.tensor,
     base: tl.tensor,
 ) -> None:
-    request, kept = words_at(a, a.layout.requests_at) + b * REQUEST.WORDS, b <= a.layout.requests
+    request, kept = request_at(a, b), b <= a.layout.requests
     tl.store(request + REQUEST.Q_START, q_start, kept)
     tl.store(request + REQUEST.Q_LEN, q_len, kept)
     tl.store(request + REQUEST.KV_LEN, kv_len, kept)

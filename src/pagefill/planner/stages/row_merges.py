@@ -7,8 +7,18 @@ gets a Merge of its own, which lists its partial rows.
 import triton.language as tl
 
 from pagefill.jit.triton_language import anywhere, jit, jit_apart
-from pagefill.planner.stages.args import LISTED, MEMBER, MERGE, RECORD, REQUEST, Args, last_at_most, words_at
-from pagefill.planner.stages.groups import Groups, member_at, request_at
+from pagefill.planner.stages.args import (
+    LISTED,
+    MEMBER,
+    MERGE,
+    RECORD,
+    REQUEST,
+    Args,
+    last_at_most,
+    request_at,
+    words_at,
+)
+from pagefill.planner.stages.groups import Groups, member_at
 
 
 @jit

@@ -19,6 +19,7 @@ from pagefill.planner.stages.args import (
     words_at,
 )
 from pagefill.planner.stages.decode_queue import demote_decodes
+from pagefill.planner.stages.distant import distant_keys
 from pagefill.planner.stages.groups import Groups
 from pagefill.planner.stages.ranges import join_sinks, seen_by_any, tidy, walk
 
@@ -64,6 +65,15 @@ def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
             # With the two ends swapped, this is what they all see.
             shared, unmasked_start, unmasked_stop = seen_by_any(high, low, kv_len, a.masking)
             unmasked_start, unmasked_stop = join_sinks(0, shared, unmasked_start, unmasked_stop)
+        if B.mixed_precision:
+            distant_start, distant = distant_keys(a, b, kv_len - q_len, first_row)
+            if a.distant.takes:  # as the only request of the copy, which every row sees whole
+                used &= distant > 0
+                b, base = b * 0, distant_start.to(tl.int64)
+                kv_len, stop, unmasked_stop = distant, distant, distant
+            else:
+                sink_stop = tl.where(distant > 0, a.distant.first_key, 0)
+                start = sink_stop + distant
         start, stop = tidy(start, stop)
         steps, sink_steps, gap = walk(sink_stop, start, stop, a.tile_keys)
         steps = tl.maximum(steps - first_step, 1)

@@ -12,7 +12,7 @@ using i64 = long long;
 #define ROLLED _Pragma("unroll 1")
 #define WORD_OF(Struct, field) (__INTADDR__(&((Struct*)0)->field) / 4)
 
-enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2 };
+enum Type { BFLOAT16, FLOAT16, FLOAT32, FLOAT8_E4M3FN, FLOAT8_E5M2, INT8 };
 enum TableForm { BLOCK_TABLE, PAGE_LIST, TOKEN_TABLE, VARLEN };
 enum Rule { NONE, MASK, TREE_MASK, KEY_RANGES };
 enum ScaleKind { NUMBER, HEAD, TOKEN };

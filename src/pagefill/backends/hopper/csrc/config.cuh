@@ -5,6 +5,10 @@
 
 constexpr int Q_BYTES = bytes_of(Q_TYPE), KV_BYTES = bytes_of(KV_TYPE);
 constexpr bool FP8_MMA = Q_BYTES == 1;
+// The two launches of `mixed_precision`. The first takes distant keys from a quantised copy, in which V is e4m3.
+// The second, which has MIXED_PRECISION, skips those, and adds to the result of the first.
+constexpr bool INT8_QK = Q_TYPE == INT8;
+constexpr bool HAS_SINK_TILES = WINDOW || MIXED_PRECISION;
 constexpr bool WIDENS = Q_BYTES > KV_BYTES;  // an FP8 cache is converted to the 16 bits of q
 
 // A chunk is 16 bytes. One wgmma reduces over two chunks, so Q K^T and P V each take this many steps.

@@ -3,6 +3,7 @@
 #include "epilogue.cuh"
 #include "gemm.cuh"
 #include "scores.cuh"
+#include "scores_int8.cuh"
 #include "tile_iterator.cuh"
 
 struct Consumer {
@@ -12,7 +13,7 @@ struct Consumer {
   KeyRing keys;
   ValueRing values;
   MetadataRing metadata;
-  Scores scores;
+  Choose<INT8_QK, Int8Scores, Scores> scores;
   Softmax softmax;
   OutputFragment o = {};
   u32 item_index = ~0u;  // among the block's items
@@ -60,7 +61,7 @@ struct Consumer {
     if constexpr (HAS_METADATA) metadata.wait_full();
     scores.apply(a, s, iter.first_key(), metadata.tile());
     if constexpr (KEY_INDICES) mask_columns(s, metadata.tile() + KeyMetadata::SEEN);
-    else if (!unmasked) apply_mask(a, s, item(), id, iter.first_key());
+    else if (!INT8_QK && !unmasked) apply_mask(a, s, item(), id, iter.first_key());
   }
 
   // Rounds P from fp32 into `p`, with any scales of V. Returns this thread's share of the tile's row sum.

@@ -24,8 +24,29 @@ DEVICE void store_row(bool wanted, char* to, const OutputFragment& o, int r, flo
   }
 }
 
+// The distant keys' result is in `out` and lse already. It joins the softmax as one key with that score and value.
+DEVICE void add_distant_keys(const Args& a, const Item& item, ConsumerId id, OutputFragment& o, Softmax& softmax) {
+  UNROLL for (int r = 0; r < 2; r++) {
+    const Row row(item, item.head, id.row(r));
+    const float score = LOG2E * *a.lse_of(row), new_max = fmaxf(softmax.row_max[r], score);
+    const float correction = exp2_fast(softmax.row_max[r] - new_max), weight = exp2_fast(score - new_max);
+    softmax.row_max[r] = new_max;
+    softmax.row_sum[r] = fmaf(softmax.row_sum[r], correction, weight / 4);  // each lane of a quad has a share
+    const char* values = a.out.data + offset_of(a.out, row) + (id.first_column() + my_column()) * bytes_of(OUT_TYPE);
+    UNROLL for (int i = 2 * r; i < OWN_WIDTH / 2; i += 4) {
+      const char* at = values + column_of(i) * bytes_of(OUT_TYPE);
+      const float2 value = OUT_TYPE == FLOAT32 ? *reinterpret_cast<const float2*>(at)
+                                               : unpack_pair<OUT_TYPE>(*reinterpret_cast<const u32*>(at));
+      o[i] = fmaf(o[i], correction, value.x * weight);
+      o[i + 1] = fmaf(o[i + 1], correction, value.y * weight);
+    }
+  }
+  __syncwarp();
+}
+
 // out = O / row_sum, and lse = row_max + log(row_sum). Leaves O zero, for the next item.
-DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragment& o, const Softmax& softmax) {
+DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragment& o, Softmax softmax) {
+  if (MIXED_PRECISION && uniform(item.gap > 0 && item.first_step == 0)) add_distant_keys(a, item, id, o, softmax);
   const int partial = uniform(item.partial);
   const bool keeps_lse = lane() % 4 == 0 && id.first_column() == 0;
   UNROLL for (int r = 0; r < 2; r++) {

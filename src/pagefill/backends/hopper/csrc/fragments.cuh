@@ -36,13 +36,19 @@ DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
+// Positive floats are in the order of their bits, and one instruction takes the maximum of three integers.
+template <bool POSITIVE>
+DEVICE float larger(float x, float y) {
+  return POSITIVE ? __int_as_float(max(__float_as_int(x), __float_as_int(y))) : fmaxf(x, y);
+}
+
 // Each row's maximum over the tile, in every lane of its quad.
-template <bool ABSOLUTE = false, int N>
+template <bool ABSOLUTE = false, bool POSITIVE = false, int N>
 DEVICE PerRow reduce_max(const float (&s)[N]) {
   float chains[4];  // two a row, to halve the latency
   UNROLL for (int i = 0; i < N; i++) {
     const float x = ABSOLUTE ? fabsf(s[i]) : s[i];
-    chains[i % 4] = i < 4 ? x : fmaxf(chains[i % 4], x);
+    chains[i % 4] = i < 4 ? x : larger<POSITIVE>(chains[i % 4], x);
   }
   PerRow result;
   UNROLL for (int r = 0; r < 2; r++) {

@@ -29,8 +29,8 @@ struct Queries {
 };
 
 // S = Q K^T, for as many keys as S has.
-template <int N>
-DEVICE void issue_qk(float (&s)[N], const Queries& q, u32 keys, ConsumerId id) {
+template <class T, int N>
+DEVICE void issue_qk(T (&s)[N], const Queries& q, u32 keys, ConsumerId id) {
   const u32 queries = opaque(q.ring.tile() + QueryTile::at(id.first_row(), 0));
   keys = opaque(keys);
   wgmma_fence();

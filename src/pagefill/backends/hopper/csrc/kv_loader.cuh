@@ -9,8 +9,9 @@ struct Keys {
   using StoredRing = StoredKeyRing;
   using ReadyRing = KeyRing;
   static constexpr bool CONVERTS = CONVERTS_KEYS, HAS_TMA = BOX;
-  static constexpr int TMA_BYTES = Stored::BYTES;
+  static constexpr int TMA_BYTES = Stored::BYTES, SCALES = KEY_SCALES;
 
+  static DEVICE const Numbers& scales(const Args& a) { return a.options.k_scale; }
   static DEVICE void tma_load(const Args& a, u32 tile, const KeyLocation& location, u32 barrier) {
     tma_load_tile<Stored>(tile, a.k_map, location.coordinate(a, a.k_steps), barrier);
   }
@@ -29,8 +30,9 @@ struct Values {
   using StoredRing = StoredValueRing;
   using ReadyRing = ValueRing;
   static constexpr bool CONVERTS = CONVERTS_VALUES, HAS_TMA = BOX || V_TRANSPOSED;
-  static constexpr int TMA_BYTES = V_TRANSPOSED ? TILE_KEYS * VALUE_SIZE : Stored::BYTES;
+  static constexpr int TMA_BYTES = V_TRANSPOSED ? TILE_KEYS * VALUE_SIZE : Stored::BYTES, SCALES = VALUE_SCALES;
 
+  static DEVICE const Numbers& scales(const Args& a) { return a.options.v_scale; }
   static DEVICE i64 offset(const Args& a, const KeyLocation& location) {
     if constexpr (V_TRANSPOSED) return location.offset(a.v, location.group, byte_of_key(location.key() % 16));
     const u32 row = location.row();
@@ -75,14 +77,21 @@ struct Loader {
 
   DEVICE void load(const Args& a, const KeyLocation& location) {
     ring.wait_empty();
-    if (Operand::HAS_TMA && location.all_seen) {
+    if (INT8_QK || (Operand::HAS_TMA && location.all_seen)) {
       Operand::tma_load(a, ring.tile(), location, ring.full());
-      arrive_expect_bytes(ring.full(), Operand::TMA_BYTES / 4);
+      const bool brings_scale = INT8_QK && uniform(warp()) == 0;
+      if (brings_scale) load_scale(a, location);
+      arrive_expect_bytes(ring.full(), Operand::TMA_BYTES / 4 + brings_scale * 16);
     } else {
       Operand::copy(a, ring.tile(), location);
       arrive_after_cp_async(ring.full());
     }
     ring.advance();
+  }
+
+  DEVICE void load_scale(const Args& a, const KeyLocation& location) const {
+    const float* scale = number_at(Operand::scales(a), uniform(location.entry) / TILE_KEYS, 0, location.head);
+    tma_load_bytes(scale_slot(Operand::SCALES, ring.stage), reinterpret_cast<const char*>(scale), 16, ring.full());
   }
 };
 

@@ -1,4 +1,4 @@
-// The main loop for a P of narrow range: FP8, or fp16 that carries per-key scales of V.
+// The main loop for a P of narrow range: FP8, or fp16 that carries per-key scales of V. Q K^T may be in INT8.
 //
 // Each tile's P is taken against that tile's own maximum, so weak keys survive beside a strong one far away.
 // Accumulation has two levels: a tile's P V is made apart and added to O in ordinary fp32, since the FP8 tensor cores
@@ -38,14 +38,13 @@ struct MainloopFp8 : Consumer {
   // One tile, whose K has arrived. INTERIOR: it is unmasked, and not the last.
   template <bool INTERIOR>
   DEVICE void attend_tile(TileIterator& iter) {
-    const bool all_seen = INTERIOR || iter.all_seen();
+    const bool all_seen = INTERIOR || INT8_QK || iter.all_seen();
     const bool last_tile = !INTERIOR && iter.at_last();
 
     // S = Q K^T
     ScoreFragment s;
     fence_cp_async<CONVERTS_KEYS>(all_seen);
-    issue_qk(s, queries, keys.tile(), id);
-    wgmma_wait<0>(s);
+    multiply_qk(s);
     release_keys(last_tile);
     modify_scores(s, iter, INTERIOR || iter.unmasked());
 
@@ -63,10 +62,18 @@ struct MainloopFp8 : Consumer {
     iter.step++;
   }
 
+  DEVICE void multiply_qk(ScoreFragment& s) {
+    Choose<INT8_QK, u32, float> products[TILE_KEYS / 2];
+    issue_qk(products, queries, keys.tile(), id);
+    scores.begin_tile(keys);
+    wgmma_wait<0>(products);
+    UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) s[i] = INT8_QK ? biased_float(products[i]) : products[i];
+  }
+
   DEVICE void compute_p(ScoreFragment& s) {
     PerRow multiplier = scores.multiplier(a);
-    const PerRow s_max = reduce_max(s);
-    UNROLL for (int r = 0; r < 2; r++) tile_max[r] = fmaxf(s_max[r] * multiplier[r], NO_MAX);
+    const PerRow s_max = reduce_max<false, INT8_QK && !SOFTCAP>(s);
+    UNROLL for (int r = 0; r < 2; r++) tile_max[r] = scores.in_base_2(a, s_max[r], r);
     if constexpr (!V_SCALE_PER_KEY) return exponentiate_to_e4m3(p, s, multiplier, s_max);
 
     // V's scales may have any size, so each row of the scaled P is brought back into range.
@@ -96,16 +103,18 @@ struct MainloopFp8 : Consumer {
   // O += gain * P V, PRODUCT_WIDTH columns at a time. Other waits hide behind the first wgmma.
   DEVICE void accumulate_pv(bool last_tile) {
     PerRow gain;
+    float v_scale = 1;
     const auto accumulate_columns = [&](auto& pv, int column) {
       issue_pv<false>(pv, p, values.tile(), row_of_channel(id.first_column()) + column);
       if (column == 0) {
+        if constexpr (INT8_QK) v_scale = in_shared<float>(scale_slot(VALUE_SCALES, values.stage));
         gain = update_softmax();
         if (!last_tile) keys.wait_full();
       }
       wgmma_wait<0>(pv);
       if (column + PRODUCT_WIDTH == OWN_WIDTH) values.release();
       UNROLL for (int i = 0; i < PRODUCT_WIDTH / 2; i++)
-        o[column / 2 + i] = fmaf(pv[i], gain[row_of(i)], o[column / 2 + i]);
+        o[column / 2 + i] = fmaf(pv[i], gain[row_of(i)] * v_scale, o[column / 2 + i]);
     };
     UNROLL for (int column = 0; column + PRODUCT_WIDTH < OWN_WIDTH; column += PRODUCT_WIDTH) {
       float pv[PRODUCT_WIDTH / 2];

@@ -194,8 +194,8 @@ DEVICE void fence_operand(u32 (&a)[N]) {
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Waits until at most PENDING commits are still running. `d` is the accumulator that is then ready.
-template <int PENDING, int N>
-DEVICE void wgmma_wait(float (&d)[N]) {
+template <int PENDING, class T, int N>
+DEVICE void wgmma_wait(T (&d)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
   fence_operand(d);
 }
@@ -219,6 +219,14 @@ DEVICE u32 pack(float low, float high) {
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+template <Type TYPE>
+DEVICE float2 unpack_pair(u32 pair) {
+  if constexpr (TYPE == BFLOAT16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 wide;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(wide.x), "=f"(wide.y) : "r"(pair));
+  return wide;
+}
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 four;
   asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
@@ -234,10 +242,8 @@ DEVICE u32 pack_bytes(float a, float b, float c, float d) {
   return four;
 }
 DEVICE u32 halves_to_bfloats(u32 halves, float scale = 1) {
-  float low, high;
-  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
-      : "=f"(low), "=f"(high) : "r"(halves));
-  return pack<BFLOAT16>(low * scale, high * scale);
+  const float2 wide = unpack_pair<FLOAT16>(halves);
+  return pack<BFLOAT16>(wide.x * scale, wide.y * scale);
 }
 // Four FP8 values as four 16-bit ones. It is exact, and NaN stays NaN.
 template <Type FROM, Type TO>

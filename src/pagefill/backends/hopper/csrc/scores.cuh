@@ -6,6 +6,7 @@
 #include "fragments.cuh"
 #include "smem.cuh"
 #include "row_mask.cuh"
+#include "softmax.cuh"
 
 struct Scores {
   // Otherwise the factor is one positive number, known to the host.
@@ -53,6 +54,10 @@ struct Scores {
     const PerRow signed_factor = factor(a);
     return ROW_FACTORS ? PerRow{fabsf(signed_factor[0]), fabsf(signed_factor[1])} : signed_factor;
   }
+
+  // These two are for the FP8 loop, which may have Int8Scores in this one's place.
+  DEVICE void begin_tile(const KeyRing&) const {}
+  DEVICE float in_base_2(const Args& a, float s, int r) const { return fmaxf(s * multiplier(a)[r], NO_MAX); }
 
   // Applies every score option but the mask.
   template <int N>

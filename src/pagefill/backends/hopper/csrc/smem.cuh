@@ -86,9 +86,14 @@ constexpr int TILES_LOADED = ITEMS + ITEM_SLOTS * sizeof(Item);
 DEVICE volatile int& tiles_loaded() { return in_shared<int>(shared_base() + TILES_LOADED); }
 
 constexpr int MERGE_SHARE = TILES_LOADED + 4;  // see merge.cuh
-constexpr int FACTORS = MERGE_SHARE + 8, FACTORS_BYTES = CONSUMERS == 3 ? TILE_ROWS * 4 : 0;  // see scores.cuh
+constexpr int FACTORS = round_up(MERGE_SHARE + 8, INT8_QK ? 16 : 4);  // see scores.cuh and scores_int8.cuh
+constexpr int FACTORS_BYTES = INT8_QK ? TILE_ROWS * 8 : CONSUMERS == 3 ? TILE_ROWS * 4 : 0;
 
-static_assert(FACTORS + FACTORS_BYTES <= MetadataRing::BARRIERS, "the tiles do not fit in shared memory");
+// A quantised tile has one scale, which comes with it in a chunk of its own.
+constexpr int KEY_SCALES = FACTORS + FACTORS_BYTES, VALUE_SCALES = KEY_SCALES + INT8_QK * STAGES * 16;
+DEVICE u32 scale_slot(int scales, u32 stage) { return shared_base() + scales + stage * 16; }
+
+static_assert(VALUE_SCALES + INT8_QK * STAGES * 16 <= MetadataRing::BARRIERS, "the tiles do not fit in shared memory");
 
 DEVICE void fill_ones() {
   constexpr u32 FOUR_ONES = 0x38383838, OWNERS = VALUE_WIDTH / OWN_WIDTH;

@@ -10,8 +10,8 @@ struct TileIterator {
   DEVICE explicit TileIterator(const Item& item)
       : step(uniform(item.first_step)),
         stop(uniform(item.first_step + item.steps)),
-        sink_steps(WINDOW ? uniform(item.sink_steps) : 0),
-        gap(WINDOW || RULE != NONE ? uniform(item.gap) : 0),
+        sink_steps(HAS_SINK_TILES ? uniform(item.sink_steps) : 0),
+        gap(HAS_SINK_TILES || RULE != NONE ? uniform(item.gap) : 0),
         unmasked_start(WINDOW || RULE != NONE ? uniform(item.unmasked_start) : 0),
         unmasked_stop(uniform(item.unmasked_stop)),
         seen_start(WINDOW ? uniform(item.seen_start) : 0),
@@ -29,7 +29,7 @@ struct TileIterator {
   DEVICE bool at_last() const { return step + 1 == stop; }
   DEVICE int tile(int ahead = 0) const {
     const int planned = LAST_TILE_FIRST && step + ahead == start ? opening : step + ahead;
-    return planned + (WINDOW && planned < sink_steps ? 0 : gap);
+    return planned + (HAS_SINK_TILES && planned < sink_steps ? 0 : gap);
   }
   DEVICE int first_key(int ahead = 0) const { return tile(ahead) * TILE_KEYS; }
   // Every row sees every key of the tile, so it needs no mask.
@@ -37,7 +37,7 @@ struct TileIterator {
   // How many unmasked tiles come next. Only with LAST_TILE_FIRST may they include the last step.
   DEVICE int unmasked_run() const {
     const int end = stop - !LAST_TILE_FIRST;
-    const int last = WINDOW && step < sink_steps ? min(sink_steps, end) : end;
+    const int last = HAS_SINK_TILES && step < sink_steps ? min(sink_steps, end) : end;
     return unmasked() ? min(last - step, unmasked_stop - tile()) : 0;
   }
   // Every key of the tile is seen by some query, so it can be loaded as it lies. Without a rule, a key past those

@@ -1,0 +1,40 @@
+"""With `mixed_precision`: which keys are distant. Two plans divide the keys by this one rule.
+
+A long request's keys from `first_key` on are quantised, into a copy that holds such requests end to end. One
+plan takes from there, for each row tile, the keys that are far behind all its rows. Those need no mask. The
+other takes the rest from the cache: the first keys and the nearest, as with sink tokens and a window.
+"""
+
+import triton.language as tl
+
+from pagefill.jit.triton_language import jit
+from pagefill.planner.stages.args import REQUEST, Args, request_at
+from pagefill.spec import mixed_precision
+
+NEAREST_KEYS = tl.constexpr(mixed_precision.NEAREST_KEYS)
+MIN_ROWS = tl.constexpr(mixed_precision.MIN_ROWS)
+MIN_KEYS = tl.constexpr(mixed_precision.MIN_KEYS)
+
+
+@jit
+def distant_from(a: Args, position: tl.tensor) -> tl.tensor:
+    """How many keys are distant from a query there."""
+    return tl.maximum(position + 1 - NEAREST_KEYS - a.distant.first_key, 0) // a.distant.keys * a.distant.keys
+
+
+@jit
+def keys_to_quantise(a: Args, q_len: tl.tensor, kv_len: tl.tensor) -> tl.tensor:
+    pays = (q_len * a.group >= MIN_ROWS) & (kv_len - q_len // 2 >= MIN_KEYS)
+    return tl.where(pays, distant_from(a, kv_len - 1), 0)
+
+
+@jit
+def distant_keys(
+    a: Args, b: tl.tensor, prefix: tl.tensor, first_row: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of a row tile of request `b`: where they start in the copy, and how many they are."""
+    real = b < a.layout.requests
+    start = tl.load(request_at(a, b - 1) + REQUEST.DISTANT_STOP, real & (b > 0), 0)
+    stop = tl.load(request_at(a, b) + REQUEST.DISTANT_STOP, real, 0)
+    position = prefix + first_row // a.distant.rows * a.distant.rows // a.group
+    return start, tl.minimum(distant_from(a, position), stop - start)
