@@ -150,7 +150,8 @@ def test_huge_scores_give_the_value_of_the_best_key(backend, path, dtype, size, 
     out, lse = call.run(backend, path)
     assert out.isfinite().all() and lse.isfinite().all()
     # Where two keys are closer than a score's rounding, either may win.
-    agrees = ((out - call.reference()).abs() < 2**-6).all(-1)
+    wanted = call.reference()
+    agrees = ((out - wanted).abs() <= 2**-7 * wanted.abs() + 2**-24).all(-1)  # P and `out` are each rounded
     assert agrees.float().mean() > 0.98
 
 

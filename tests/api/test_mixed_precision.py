@@ -11,7 +11,7 @@ from pagefill.spec import mixed_precision
 
 # Two long requests, among a decode, a short prompt, an empty one, and a chunk with too few rows.
 BATCH = Case(
-    requests=((1, 6000), (530, 6100), (90, 90), (0, 40), (100, 5000), (601, 4500)),
+    requests=((1, 6000), (530, 6100), (90, 90), (0, 40), (100, 5000), (601, 4600)),
     padding=3,
     q_heads=8,
     head_size=128,
@@ -24,9 +24,16 @@ FP8_ERROR = 0.06
 hopper = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def low_costs(request, monkeypatch):
+    """So that requests of a few thousand keys are long."""
+    for size in mixed_precision.COSTS if "the_rule" not in request.node.name else ():
+        monkeypatch.setitem(mixed_precision.COSTS, size, mixed_precision.Costs(1024, 2048))
+
+
 def is_long(case, q_len, kv_len):
-    rows = q_len * case.q_heads // case.kv_heads
-    return rows >= mixed_precision.MIN_ROWS and kv_len - q_len // 2 >= mixed_precision.MIN_KEYS
+    rows, costs = q_len * case.q_heads // case.kv_heads, mixed_precision.COSTS[case.head_size]
+    return min(rows, kv_len) > 0 and costs.key / rows + costs.row / (kv_len - q_len // 2) < 1
 
 
 def rows_of(case):
@@ -37,14 +44,15 @@ def rows_of(case):
         start += q_len
 
 
-def judge(call, results, most=FP8_ERROR, lse_most=0.03):
+def judge(call, results, most=FP8_ERROR, lse_most=0.03, units=1):
+    """`units` are the sizes of V's channels, so that no one of them decides a row's error."""
     (out, lse), expected = results, call.expected()
     for rows, long in rows_of(call.case):
         wrong = faults(out[rows], expected.out[rows], expected.out_bound[rows])
         if long:
             assert (out[rows] - expected.out[rows]).norm() < most * expected.out[rows].norm()
-            errors = (out[rows] - expected.out[rows]).norm(dim=-1) / expected.out[rows].norm(dim=-1)
-            assert errors.max() < 4 * most
+            error, size = ((x[rows] / units).norm(dim=-1) for x in (out - expected.out, expected.out))
+            assert (error / size).max() < 4 * most
             assert (lse[rows] - expected.lse[rows]).abs().max() < lse_most
         else:
             assert not wrong.any()
@@ -80,6 +88,14 @@ def test_long_requests_take_8_bits(backend, changes):
     judge(call, results)
     plain, _ = exact(call, backend)
     assert all(not results[0][rows].equal(plain[rows]) for rows, long in rows_of(call.case) if long)
+
+
+@hopper
+def test_the_rule_as_it_stands(backend):
+    call = build(BATCH.but(requests=((2000, 12000), (2000, 9000), (700, 20000), (1, 9000))), backend.device)
+    assert [long for _, long in rows_of(call.case)] == [True, False, False, False, False]
+    judge(call, results := call.run(backend, "auto"))
+    assert not results[0][:2000].equal(exact(call, backend)[0][:2000])
 
 
 @hopper
@@ -129,7 +145,7 @@ def test_real_statistics(backend, change, most, lse_most):
     data = draw(ONE, backend.device)
     change(data)
     call = build(ONE, backend.device, data)
-    judge(call, call.run(backend, "auto"), most, lse_most)
+    judge(call, call.run(backend, "auto"), most, lse_most, data.v.std((0, 1)))
 
 
 @hopper
@@ -197,7 +213,7 @@ def test_elsewhere_the_call_is_exact(backend, changes, reason):
 
 @hopper
 def test_a_batch_that_only_seems_long_is_exact(backend):
-    case = BATCH.but(requests=((300, 3000),) * 4)
+    case = BATCH.but(requests=((300, 3000),) * 4, spare_entries=500)
     assert "in 8 bits" in build(case, backend.device).explain(backend, "auto").reason
     check(case, backend, "auto")
 

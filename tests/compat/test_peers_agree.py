@@ -93,7 +93,10 @@ def test_flashinfer_signatures(real_flashinfer):
         if not inspect.isclass(ours):
             assert spelt(ours) == spelt(theirs)
         for method in ("__init__", "plan", "run") * inspect.isclass(ours):
-            assert spelt(getattr(ours, method)) == spelt(getattr(theirs, method))
+            mine, real = spelt(getattr(ours, method)), spelt(getattr(theirs, method))
+            if real.endswith("deprecated_positional_args kwargs"):  # the decode wrappers pass these on
+                mine, real = sorted(mine.split()), sorted(spelt(theirs._plan_impl).split())
+            assert mine == real
 
 
 # FlashInfer builds a library with nvcc for each of the next three tests. With `-n`, it builds them at once.

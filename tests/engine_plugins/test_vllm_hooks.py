@@ -145,11 +145,7 @@ def test_scales_by_token(device, layout):
     out = engine.forward(engine.build())
     scales = {f"{name}_scale": torch.ones(64, 1, HEADS, device=device) for name in "kv"}
     pagefill.write_kv(k, v, r.k, r.v, list(range(64)), compute_scales=True, **scales)
-    r.k, r.v = (
-        x.float() * scale[:, 0, :, None] for x, scale in zip((r.k, r.v), scales.values(), strict=True)
-    )
-    r.q = r.q.float()
-    r.check(out, scale=0.1, causal=True, roundings=3)
+    r.check(out, scale=0.1, causal=True, **scales)
 
 
 @on_each_device

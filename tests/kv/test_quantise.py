@@ -10,12 +10,17 @@ from pagefill.kv import quantise
 from pagefill.planner.scheduler import Scheduler
 from pagefill.runtime.memo import checked
 from pagefill.runtime.mixed_kernel import MixedPlanner
-from pagefill.spec.mixed_precision import BLOCK_KEYS, FIRST_KEYS, NEAREST_KEYS
+from pagefill.spec.mixed_precision import BLOCK_KEYS, COSTS, FIRST_KEYS, NEAREST_KEYS, Costs
 from pagefill.spec.options import DEFAULTS
 from pagefill.spec.problem import Operands
 from plans import records
 
 CASE = Case(requests=((1, 5000), (300, 4400), (0, 9), (40, 40), (293, 4300)), q_heads=7, kv_heads=1)
+
+
+@pytest.fixture(autouse=True)
+def low_costs(monkeypatch):
+    monkeypatch.setitem(COSTS, CASE.head_size, Costs(1024, 2048))
 
 
 def planned(call, near_tile, distant_rows):
@@ -26,7 +31,7 @@ def planned(call, near_tile, distant_rows):
         for tile in (near_tile, (distant_rows, BLOCK_KEYS))
     )
     with triton_support.running():
-        return problem, table, MixedPlanner(near, distant, problem).plan(table, len(call.q), None)
+        return problem, table, MixedPlanner(near, distant, problem).prepare(table, len(call.q))(table, None)
 
 
 @pytest.mark.parametrize(("near_tile", "distant_rows"), [((128, 128), 192), ((128, 80), 128)])

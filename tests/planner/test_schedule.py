@@ -82,7 +82,7 @@ def test_a_base_needs_more_than_32_bits():
 def test_rows_beyond_32_bits_are_refused():
     table = Table("varlen", torch.tensor([0]), starts=torch.tensor([0]))
     with pytest.raises(PagefillError, match="batch"):
-        SCHEDULER.plan(table, 2**29, None)
+        SCHEDULER.prepare(table, 2**29)(table, None)
 
 
 def test_size_does_not_branch_on_shapes():
@@ -103,7 +103,7 @@ def test_an_ordinary_batch_is_one_launch():
     with mock.patch.object(Variant, "__call__") as launch:
         for form in FORMS:
             case = draw_case(random.Random(0), form, "none", [(1, 900), (70, 70)], group=4)
-            case.scheduler.plan(case.table, case.tokens, case.packing)
+            case.scheduler.prepare(case.table, case.tokens)(case.table, case.packing)
     assert launch.call_count == len(FORMS)
 
 
@@ -113,7 +113,7 @@ def test_a_few_builds_serve_every_batch():
         for seed in range(48):
             rng = random.Random(seed)
             case = draw_case(rng, FORMS[seed % 4], RULES[seed // 4 % 4], workers=132)
-            case.scheduler.plan(case.table, case.tokens, case.packing)
+            case.scheduler.prepare(case.table, case.tokens)(case.table, case.packing)
     assert len({variant.function for variant in launched}) == 3
     assert len(launched) <= 8
 
@@ -122,5 +122,5 @@ def test_a_few_builds_serve_every_batch():
 def test_the_fullest_planner_compiles(chip):
     case = draw_case(random.Random(0), "token_table", "tree_mask", [(3, 70), (2, 9)], run=16, workers=132)
     with triton_support.compiled(chip) as built:
-        case.scheduler.plan(case.table, case.tokens, case.packing)
+        case.scheduler.prepare(case.table, case.tokens)(case.table, case.packing)
     assert {kernel.name for kernel in built} == {"plan_batch", "describe_row_masks", "pack_bits"}

@@ -1,12 +1,10 @@
 """Which backend and path run, and what the layers of a batch share."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 import pagefill
-from api_support import problem_of
+from api_support import counting, counting_plans, problem_of
 from cases import E4M3, Case, build, check, check_call
 from conftest import Backend
 from pagefill import PagefillError, backends
@@ -15,14 +13,9 @@ from pagefill.kv import on_cpu
 from pagefill.planner.host import CpuPlanner
 from pagefill.runtime import dispatch, memo, path_choice, signature
 from pagefill.spec.batch_state import BatchState
-from pagefill.spec.options import DEFAULTS
 from pagefill.spec.warm_flags import Layer
 
 SMALL = Case(requests=[(3, 40), (1, 9)])
-
-
-def counting(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def layer(call, batch, **keywords):
@@ -49,11 +42,9 @@ def test_explain_says_what_would_run_and_runs_nothing(backend, path):
 def test_fifteen_layers_plan_once(backend, path):
     call = build(SMALL, backend.device)
     batch, keywords = call.batch(), {"path": path, "backend": backend.name}
-    given = DEFAULTS._replace(**keywords)
-    setting = memo.checked(call.q, call.k_cache, call.v_cache, batch._table, given, None).setting
     kernels = pagefill.runtime.gather_indices.kernels_for(backend.device)
     with (
-        counting(type(setting.direct.planner), "plan") as plan,
+        counting_plans(backend.device) as plan,
         counting(kernels, "gather_indices") as indices,
     ):
         for number in range(15):

@@ -1,7 +1,5 @@
 """The registered operators, and models under `torch.compile`."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -10,12 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import pagefill
-from api_support import assert_same
+from api_support import assert_same, counting_plans
 from case_tables import CONSTRUCTORS
 from cases import E4M3, FP32, Case, build
 from pagefill import Batch
 from pagefill.planner.host import CpuPlanner
-from pagefill.planner.scheduler import Scheduler
 from pagefill.runtime import gather_path, operator_options
 
 SMALL = Case(requests=[(5, 40), (1, 9), (2, 2)])
@@ -38,19 +35,9 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.fixture
-def plannings():
-    """The planner of each plan that is made."""
-    made = []
-
-    def counted(kind):
-        def plan(planner, *arguments, plan=kind.plan):
-            made.append(planner)
-            return plan(planner, *arguments)
-
-        return mock.patch.object(kind, "plan", plan)
-
-    with counted(CpuPlanner), counted(Scheduler):
-        yield made
+def plannings(backend):
+    with counting_plans(backend.device) as plan:
+        yield plan
 
 
 def model(q, new, caches, slots, batch, path):
@@ -114,9 +101,9 @@ def test_a_model_plans_once_and_does_not_recompile(backend, path, inside, planni
     for lengths in ([40, 9, 100, 12, 77], [300, 17], [5, 33, 64]):
         (arguments, table), (same_arguments, _) = (inputs(lengths, backend.device) for _ in range(2))
         batch = Batch.from_block_table(*table, max_kv_tokens=sum(lengths))
-        plannings.clear()
+        plannings.reset_mock()
         found = compiled(arguments, table, sum(lengths), batch)
-        assert len(plannings) == 1 and batch._states == {}
+        assert plannings.call_count == 1 and batch._states == {}
         assert_same(found, forward(same_arguments, table, sum(lengths), batch))
         torch.testing.assert_close(arguments[2], same_arguments[2], rtol=0, atol=0)
     assert counter.frame_count == 1
@@ -130,7 +117,7 @@ def test_inductor_in_inference_mode(backend, plannings):
     with torch.inference_mode():
         (arguments, table), (same_arguments, _) = (inputs([40, 9], backend.device, 2) for _ in range(2))
         found = torch.compile(forward, fullgraph=True)(arguments, table)
-        assert len(plannings) == 1
+        assert plannings.call_count == 1
         torch.testing.assert_close(found, forward(same_arguments, table), rtol=0, atol=0)
 
 

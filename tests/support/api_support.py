@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pagefill.kv import on_cpu
+from pagefill.planner.host import CpuPlanner
 from pagefill.runtime import write
 from pagefill.spec.cache import as_bits
 from pagefill.spec.call import describe_call
@@ -17,6 +18,18 @@ from pagefill.spec.options import DEFAULTS
 everywhere = pytest.mark.parametrize(
     "where", ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
+
+
+def counting(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def counting_plans(device):
+    if device.type == "cpu":
+        return counting(CpuPlanner, "plan")
+    from pagefill.planner.pipeline import Pipeline
+
+    return counting(Pipeline, "__call__")
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ by V. Those errors are independent, so they move an output by about `0.4 * u * s
 bound allows ten times that. It shrinks as a row sees more keys, so one key too many or too few still shows.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -47,6 +48,8 @@ def expect(q, k_cache, v_cache, batch, options, out_dtype, largest_product):
     )
     sees = squared_lse > -torch.inf
     weight_norm = torch.where(sees, torch.exp(squared_lse / 2 - lse), 0.0)
+    if options.get("key_indices") is not None:  # a key that is listed again is rounded alike again
+        weight_norm = weight_norm * _mean_repeats(options["key_indices"], q.shape[1]).sqrt()
     v_size = torch.maximum(v_squares, v_squares.mean(-1, keepdim=True)).sqrt()
 
     u, fp8 = roundoff(q.dtype), q.element_size() == 1
@@ -64,7 +67,23 @@ def expect(q, k_cache, v_cache, batch, options, out_dtype, largest_product):
     out_bound = (independent + shared + underflow) * sees[..., None]
     # FP8 kernels sum the rounded weights, so that those that underflow leave the denominator too.
     lse_bound = score_error + (u * (4 * weight_norm).clamp(max=1.1) if fp8 else 0)
+    if fp8 and q.is_cuda:  # where a row's weights are all within a factor of 2 or so, they round alike
+        no_sink, lse_of = options | {"sink_logits": None}, partial(_lse, q, k_cache, v_cache, batch)
+        variance = squared_lse - 2 * lse_of(no_sink) + lse_of(no_sink | {"scale": 0.0, "alibi_slopes": None})
+        lse_bound = lse_bound + torch.where(sees, u * torch.exp(-20 * variance), 0.0)
     return Expected(out, lse, out_bound, lse_bound)
+
+
+def _lse(q, k_cache, v_cache, batch, options):
+    return reference.attention(q, k_cache, v_cache, batch, **options, return_lse=True)[1]
+
+
+def _mean_repeats(key_indices, q_heads):
+    """`[T, Hq]`: how often a row lists a key, as a mean over its entries."""
+    slots = (key_indices if key_indices.dim() == 3 else key_indices[:, None]).sort().values.contiguous()
+    repeats = torch.searchsorted(slots, slots, right=True) - torch.searchsorted(slots, slots)
+    mean = (repeats * (slots >= 0)).sum(-1) / (slots >= 0).sum(-1).clamp(min=1)
+    return mean.repeat_interleave(q_heads // slots.shape[1], 1)
 
 
 def faults(found, wanted, bound):

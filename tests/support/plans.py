@@ -74,7 +74,7 @@ def make_plan(scheduler, table, tokens, packing=None):
     table = type(table)(*map(on_device, table))
     packing = packing and type(packing)(*map(on_device, packing))
     with triton_support.running(), fenced([*table, *(packing or ())]):
-        plan = scheduler.plan(table, tokens, packing)
+        plan = scheduler.prepare(table, tokens)(table, packing)
     assert plan.dtype == torch.int32 and plan.shape == (scheduler.size(table, tokens),)
     return plan.cpu().numpy()
 

@@ -9,9 +9,11 @@ from pagefill.runtime.dispatch import attend
 from pagefill.runtime.torch_ops import traced_attention
 from pagefill.spec.batch import Batch
 from pagefill.spec.call import Cached, Queries, as_plain_tensors, table_of
-from pagefill.spec.memory import eager_types
+from pagefill.spec.memory import type_reader
 from pagefill.spec.options import Options
 from pagefill.spec.scales import Scale
+
+_types_of = type_reader(len(Options._fields) + 4)
 
 
 class _Keywords(TypedDict, total=False):
@@ -133,7 +135,7 @@ def attention(
     if return_lse is not False or not isinstance(batch, Batch):
         table_of(batch)
         require_flag("return_lse", return_lse)
-    types = eager_types(*values, first, k, v, out)
+    types = None if torch.compiler.is_compiling() else _types_of(*values, first, k, v, out)
     if types is None or batch._is_wrapped:
         out, lse = traced_attention(first, k, v, batch._table, Options(*values), out, return_lse)
     else:

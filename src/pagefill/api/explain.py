@@ -43,7 +43,7 @@ def explain(q: Queries, k_cache: Cached, v_cache: Cached, batch: Batch, **keywor
     first, k, v, named["q_rest"], named["cache_format"] = as_plain_tensors(q, k_cache, v_cache)
     call = checked(first, k, v, table, Options(**named), out)
     if out is not None:
-        require_own_memory(call, out, first, k, v, Options(**named))
+        require_own_memory(call, len(first) - 1, out, first, k, v, Options(**named))
     setting = call.setting
     check_batch(table, first.shape[0], setting.problem)
     choice = choose(setting, table, first.shape[0])

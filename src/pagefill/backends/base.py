@@ -18,14 +18,11 @@ class Planner(Protocol):
     def size(self, table: Table, tokens: int) -> int:
         """The length of the plan, from shapes alone. They may be symbolic, so it never branches on them."""
 
-    def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
-        """Validate the table and return the plan: flat int32, a pure function of the arguments.
-
-        `table` is the caller's own, on the problem's device, on the gather path too. `tokens` is `len(q)`.
-        """
-
     def prepare(self, table: Table, tokens: int) -> Callable[[Table, Packing | None], torch.Tensor]:
-        """`plan` for any table of the same signature, with all that follows from that worked out."""
+        """What validates any table of this signature and gives its plan: flat int32, and deterministic.
+
+        A table is the caller's own, on the problem's device, on the gather path too. `tokens` is `len(q)`.
+        """
 
 
 class Kernel(Protocol):

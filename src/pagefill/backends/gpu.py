@@ -96,35 +96,37 @@ class GpuKernel:
         most_rows = splits * partial_slots(workers) * tile[0] + shared * problem.q_heads
         self._most_scratch = 4 * most_rows * (problem.cache.value_size + 1)
         """A stream takes it all at its first batch that may share, so that an engine's warm-up counts it."""
-        self._layers: dict[tuple[int, int, Hashable], tuple[Struct, int, int, int, int]] = {}
+        self._layers: dict[Hashable, tuple[Struct, dict[str, Numbers], int, int, int, int]] = {}
+        """Each layer's arguments on each stream. A call fills in the rest, under its scratch's lock."""
 
-    def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
+    def launch(self, stream: Stream, a: Any, plan: PlanNotes) -> None:
         raise NotImplementedError
 
     def bind(self, table: Table, plan: torch.Tensor, stream: Stream) -> Callable[[Operands], None]:
         entries_at, entry_size, entry_step = _entries(table)
-        notes, device, plan_at = plan.__dict__["_pagefill"], stream[0], plan.data_ptr()
+        notes, plan_at = plan.__dict__["_pagefill"], plan.data_ptr()
         lse_bytes = 4 * notes.layout.partial_rows * self.planner.heads
         out_bytes = lse_bytes * self.problem.cache.value_size
         room = self._most_scratch if notes.layout.shared_tokens else out_bytes + lse_bytes
         shared = shared_scratch(plan, stream, room)
-        copy, offset, layers = self.arguments.from_buffer_copy, self.arguments.q.offset, self._layers
+        offset, layers, handle = self.arguments.q.offset, self._layers, stream[1]
 
         def run(operands: Operands) -> None:
             q, k, v, out, lse, _, tensors, like = operands
-            layer = k.data_ptr(), v.data_ptr(), like
-            kept, q_token, q_head, out_token, out_head = layers.get(layer) or self._remember(layer, operands)
-            a = copy(kept)
-            for name in tensors:
-                getattr(a.options, name).data = tensors[name].data_ptr()
+            layer = k.data_ptr(), v.data_ptr(), like, handle
+            a, options, q_token, q_head, out_token, out_head = layers.get(layer) or self._remember(
+                layer, operands
+            )
             scratch = shared or Scratch().grown(plan, out_bytes + lse_bytes)
             with scratch.lock:
+                for name in tensors:
+                    options[name].data = tensors[name].data_ptr()
                 _set_call(
                     a, offset, q.data_ptr(), q_token, q_head, out.data_ptr(), out_token, out_head,
                     entries_at, entry_size, entry_step, plan_at, scratch.address, scratch.address + out_bytes,
                     0 if lse is None else lse.data_ptr(),
                 )  # fmt: skip
-                self.launch(device, a, notes)
+                self.launch(stream, a, notes)
             notes.is_ready = True
 
         return run
@@ -156,11 +158,12 @@ class GpuKernel:
             value_factor=number_of(options.v_scale),
         )
 
-    def _remember(self, layer: tuple[int, int, Hashable], operands: Operands) -> Any:
+    def _remember(self, layer: Hashable, operands: Operands) -> Any:
         if len(self._layers) >= _MAX_LAYERS:
             self._layers.clear()
         a = self.describe_layer(operands)
-        return self._layers.setdefault(layer, (a, a.q.token, a.q.head, a.out.token, a.out.head))
+        options = {name: getattr(a.options, name) for name in operands.tensors}
+        return self._layers.setdefault(layer, (a, options, a.q.token, a.q.head, a.out.token, a.out.head))
 
 
 def _entries(table: Table) -> tuple[int, int, int]:

@@ -103,8 +103,10 @@ def _precision() -> Iterator[Workload]:
     plain = _PLAIN["core"] | _PLAIN["shapes"]
     for name in "long-128k", "long-256k", "chunk", "fresh", "head-64", "head-256", "mixed", "many-short":
         yield both(name, "precision", plain[name])
-    for new, total in (512, 4608), (512, 32768), (1024, 8192), (2048, 5120), (2048, 8192), (8192, 16384):
-        yield both(f"{new}-of-{total}", "break-even", Setup(((new, total),)))
+    for size, step in (128, 1), (64, 2):  # each is just long enough
+        for new, total in (768, 40960), (1280, 13312), (2048, 10240), (6144, 10240):
+            setup = Setup(((step * new, step * total),), head_size=size, value_size=size)
+            yield both(f"{step * new}-of-{step * total}-d{size}", "break-even", setup)
 
 
 def _sweeps() -> Iterator[Workload]:

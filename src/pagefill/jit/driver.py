@@ -78,13 +78,18 @@ class Function:
         offsets = [*offsets, *[holder.zeros.offset] * _SPARE_PARAMETERS]
         self._parameters = (c_void_p * len(offsets))(*(ctypes.addressof(self._held) + at for at in offsets))
 
-    def __call__(self, blocks: int, arguments: Struct, may_overlap: bool = True) -> None:
-        """The function's device must be PyTorch's current one. Without `may_overlap`, it forgoes `pdl`."""
+    def __call__(
+        self, blocks: int, arguments: Struct, may_overlap: bool = True, stream: int | None = None
+    ) -> None:
+        """The function's device must be PyTorch's current one, and `stream` its current stream, if given.
+
+        Without `may_overlap`, it forgoes `pdl`.
+        """
         config = self._config
         with self._lock:
-            config.attribute_count = self._pdl and may_overlap
+            config.attribute_count, config.blocks = self._pdl and may_overlap, blocks
+            config.stream = torch._C._cuda_getCurrentRawStream(self._device) if stream is None else stream
             self._held.arguments = arguments
-            config.blocks, config.stream = blocks, torch._C._cuda_getCurrentRawStream(self._device)
             if self._launch(self._config_at, self._handle, self._parameters, None):
                 _bind_context(self._device)
                 _call("cuLaunchKernelEx", self._config_at, self._handle, self._parameters, None)

@@ -27,6 +27,8 @@ class Distant(NamedTuple):
     """So many packed rows have the same distant keys, which is whole row tiles in both."""
     capacity: int
     """Of the quantised copy."""
+    key_cost: int
+    row_cost: int
 
 
 class Geometry(NamedTuple):

@@ -9,16 +9,12 @@ import torch
 
 from pagefill.errors import refusal
 from pagefill.planner.layout import Geometry, lay_out
-from pagefill.spec.problem import Packing
 from pagefill.spec.table import Table
 
 
 class Scheduler(Geometry):
     def size(self, table: Table, tokens: int) -> int:
         return lay_out(self, table, tokens, torch.sym_min).size
-
-    def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
-        return self.prepare(table, tokens)(table, packing)
 
     def prepare(self, table: Table, tokens: int) -> Callable[..., torch.Tensor]:
         """What it returns also takes, last, a tensor to write the plan to."""

@@ -60,7 +60,7 @@ def attend(
     if out is None:
         out = call.new_out(q)
     else:
-        require_own_memory(call, out, q, k, v, given)
+        require_own_memory(call, tokens - 1, out, q, k, v, given)
     if return_lse and lse is None:
         lse = q.new_empty(tokens, problem.q_heads, dtype=torch.float32)
 

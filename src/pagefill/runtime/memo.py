@@ -132,13 +132,13 @@ def _signature(
         q.data_ptr() & 15, (k_address | v_address) & 15, k_address == v_address,
         has_gradients and (q.requires_grad or k.requires_grad or v.requires_grad),
         table.form, table.run, table.rule, of_out, types,
-        given if types.compound[0] >= len(given)
-        else signature.of_values(given, types, q, lambda option: _leading_count(option, tokens, table)),
+        given if types.plain >= len(given)
+        else signature.of_values(given, types, q, _leading_count, table),
     )  # fmt: skip
 
 
-def _leading_count(option: int, tokens: int, table: Table) -> int:
-    return 0 if _LEADING[option] is None else tokens if _LEADING[option] == "tokens" else table.requests
+def _leading_count(option: int, q: torch.Tensor, table: Table) -> int:
+    return 0 if _LEADING[option] is None else q.shape[0] if _LEADING[option] == "tokens" else table.requests
 
 
 recall_call = functools.partial(signature.recall, _calls, _signature, _check)
@@ -146,11 +146,19 @@ recall_call = functools.partial(signature.recall, _calls, _signature, _check)
 
 
 def require_own_memory(
-    call: Call, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, given: Options
+    call: Call,
+    last: int,
+    out: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    given: Options,
 ) -> None:
-    """Refuse an `out` that shares memory with an input. Addresses change, so no signature covers this."""
+    """Refuse an `out` that shares memory with an input. Addresses change, so no signature covers this.
+
+    `last` is the index of the last token.
+    """
     q_step, q_token, out_step, out_token, k_bytes, v_bytes = call.extents
-    last = q.shape[0] - 1
     start = out.data_ptr()
     stop = start + last * out_step + out_token
     near = (

@@ -18,7 +18,7 @@ from pagefill.runtime.gather_path import gathered_problem
 from pagefill.runtime.gather_room import divided
 from pagefill.spec.batch_state import Stream
 from pagefill.spec.cache import VECTOR_BYTES
-from pagefill.spec.mixed_precision import BLOCK_KEYS, FIRST_KEYS, MAX_COPY_BYTES, max_distant_keys
+from pagefill.spec.mixed_precision import BLOCK_KEYS, COSTS, FIRST_KEYS, MAX_COPY_BYTES, max_distant_keys
 from pagefill.spec.options import Features, score_factor
 from pagefill.spec.problem import Operands, Packing, Problem
 from pagefill.spec.table import Table
@@ -40,15 +40,12 @@ class MixedPlanner(NamedTuple):
     def size(self, table: Table, tokens: int) -> int:
         return self.near.size(table, tokens) + self.distant.size(table, tokens)
 
-    def plan(self, table: Table, tokens: int, packing: Packing | None) -> torch.Tensor:
-        return self.prepare(table, tokens)(table, packing)
-
     def prepare(self, table: Table, tokens: int) -> Callable[[Table, Packing | None], torch.Tensor]:
         near, distant, _ = self
         keys, rows = math.lcm(near.tile_keys, BLOCK_KEYS), math.lcm(near.tile_rows, distant.tile_rows)
         first_key = -(-FIRST_KEYS // near.tile_keys) * near.tile_keys
         capacity = max(max_distant_keys(self.problem, table, tokens) // keys, 1) * keys
-        division = Distant(False, first_key, keys, rows, capacity)
+        division = Distant(False, first_key, keys, rows, capacity, *COSTS[self.problem.cache.head_size])
         planners = near._replace(distant=division), distant._replace(distant=division._replace(takes=True))
         makers = [planner.prepare(table, tokens) for planner in planners]
         sizes = [planner.size(table, tokens) for planner in planners]

@@ -36,27 +36,37 @@ def recall(
 
 
 def of_values(
-    values: tuple[Any, ...], types: Types, like: torch.Tensor, counts: Callable[[int], int] | None = None
+    values: tuple[Any, ...],
+    types: Types,
+    like: torch.Tensor,
+    counts: Callable[..., int] | None = None,
+    context: object = None,
 ) -> Sequence[object]:
     """Of any options. They are the first of the arguments whose `types` these are.
 
-    `counts(index)` is what the first axis of a tensor may have to match. If it does, its size is left out.
+    `counts(index, like, context)` is what the first axis of a tensor may have to match. If it does, its size
+    is left out.
     """
-    if types.compound[0] >= len(values):
+    count = len(values)
+    if types.plain >= count:
         return values
-    parts = list(values)
-    for index in types.compound:
-        if index >= len(values):
+    parts = [*values]
+    for index in types.sequences:  # only pairs pass the checks
+        first, second = values[index]
+        parts[index] = first, second, type(first), type(second)
+    for index in types.tensors:
+        if index >= count:
             break
         value = values[index]
-        if isinstance(value, (tuple, list)):
-            parts[index] = (*value, *map(type, value))
-            continue
         shape: tuple[object, ...] = value.shape
         if counts and len(shape) > 1:
-            shape = (True, *shape[1:]) if shape[0] == (count := counts(index)) > 1 else (shape, count)
+            shape = (
+                (True, *shape[1:])
+                if shape[0] == (wanted := counts(index, like, context)) > 1
+                else (shape, wanted)
+            )
         parts[index] = (
-            shape, value.stride(), value.dtype, value.device, value.layout, value.data_ptr() & 15,
+            shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15,
             value.requires_grad and torch.is_grad_enabled(),
             value.item() if value.is_cpu and not like.is_cpu else None,  # it will be read as a number
         )  # fmt: skip

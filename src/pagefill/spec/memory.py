@@ -18,28 +18,28 @@ class Types:
     """What follows from the types of a call's arguments. Equal types give one object, quick to hash."""
 
     def __init__(self, kinds: tuple[type, ...]) -> None:
-        self.has_wrapper = any(map(_is_wrapper, kinds))
-        self.compound = [n for n, kind in enumerate(kinds) if issubclass(kind, (torch.Tensor, tuple, list))]
-        """The places of the tensors and sequences."""
+        self.tensors = [n for n, kind in enumerate(kinds) if issubclass(kind, torch.Tensor)]
+        self.sequences = [n for n, kind in enumerate(kinds) if issubclass(kind, (tuple, list))]
+        self.plain = min([*self.tensors, *self.sequences, len(kinds)])
+        """How many come before the first of either."""
 
 
-_types = functools.lru_cache(maxsize=1024)(Types)
+@functools.lru_cache(maxsize=1024)
+def _types(*kinds: type) -> Types | None:
+    return None if any(map(_is_wrapper, kinds)) else Types(kinds)
 
 
 @functools.cache
-def _type_reader(count: int) -> Callable[..., Types]:
-    """Spelled out, this takes half the time of `map(type, values)`, which every warm call would pay."""
+def type_reader(count: int) -> Callable[..., Types | None]:
+    """`eager_types` of so many values, outside the compiler. Spelled out, it is twice as quick as `map`."""
     names = [f"x{n}" for n in range(count)]
-    source = f"lambda {', '.join(names)}: types(({''.join(f'type({name}), ' for name in names)}))"
+    source = f"lambda {', '.join(names)}: types({', '.join(f'type({name})' for name in names)})"
     return eval(source, {"types": _types})  # type: ignore[no-any-return]
 
 
 def eager_types(*values: object) -> Types | None:
     """None if a call on `values` must go through PyTorch's dispatcher, which traces or unwraps them."""
-    if torch.compiler.is_compiling():
-        return None
-    types = _type_reader(len(values))(*values)
-    return None if types.has_wrapper else types
+    return None if torch.compiler.is_compiling() else type_reader(len(values))(*values)
 
 
 def needs_operators(*values: object) -> bool:

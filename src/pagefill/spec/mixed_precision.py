@@ -1,5 +1,7 @@
 """When `mixed_precision` applies, as far as the host can tell. planner/stages/distant.py decides the rest."""
 
+from typing import NamedTuple
+
 import torch
 
 from pagefill.spec.options import switches_on
@@ -12,11 +14,18 @@ NEAREST_KEYS = 1024
 BLOCK_KEYS = 128
 """Distant keys that have one scale for K and one for V. It is a key tile of the 8-bit loop."""
 
-# What a request must have for quantising to be repaid.
-MIN_ROWS = 2048
-"""Packed query rows."""
-MIN_KEYS = 4096
-"""Keys before its middle query."""
+
+class Costs(NamedTuple):
+    """A request is *long* if `key / packed rows + row / keys before its middle query < 1`."""
+
+    key: int
+    """Quantising a key costs what so many rows save on it."""
+    row: int
+    """Quantising a row, and attending twice, cost what it saves on so many keys."""
+
+
+COSTS = {64: Costs(5120, 12288), 128: Costs(2560, 6144), 256: Costs(2560, 6144)}
+"""By head size, from `pagefill bench break-even`. At 64 the softmax takes most of the time."""
 
 MAX_COPY_BYTES = 3 * 2**28
 """Of quantised keys and values. Those that do not fit are taken in 16 bits."""
@@ -29,7 +38,7 @@ def why_exact(problem: Problem) -> str | None:
     cache, others = problem.cache, sorted(switches_on(problem.features).keys() - _SWITCHES)
     reasons = {
         "it is for 16-bit caches": cache.dtype not in (torch.bfloat16, torch.float16),
-        "it is for head sizes 64, 128 and 256": cache.head_size not in (64, 128, 256),
+        "it is for head sizes 64, 128 and 256": cache.head_size not in COSTS,
         "K and V have different head sizes": cache.value_size != cache.head_size,
         f"it does not go with {problem.rule}": problem.rule != "none",
         f"it does not go with {' or '.join(others)}": others,
@@ -41,10 +50,11 @@ def max_distant_keys(problem: Problem, table: Table, tokens: int) -> int:
     """A bound on the batch's, from its shapes; 0 if no request of it seems long enough."""
     cache, entries = problem.cache, table.entries
     longest = cache.slots if entries is None else entries.shape[-1] * table.keys_per_entry(cache.page_size)
-    spare_rows = (tokens - table.requests + 1) * problem.group  # if each other request has a token
-    total = longest * min(table.requests, spare_rows // MIN_ROWS)
+    costs, rows = COSTS[cache.head_size], (tokens - table.requests + 1) * problem.group  # the others have one
+    total = longest * min(table.requests, rows // costs.key)
     if table.max_kv_tokens is not None:
         total = min(total, table.max_kv_tokens)
-    if min(longest, total) < MIN_KEYS + MIN_ROWS // problem.group // 2:
+    keys = min(longest, total)
+    if keys <= 0 or costs.key * keys + costs.row * rows >= rows * keys:
         return 0
     return min(total, MAX_COPY_BYTES // (2 * cache.heads * cache.head_size))

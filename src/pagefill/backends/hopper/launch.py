@@ -8,6 +8,7 @@ from pagefill.backends.hopper.build import Arguments, Build, choose_build
 from pagefill.backends.hopper.tiling import SHARED_BYTES
 from pagefill.jit import driver, recording, store
 from pagefill.planner.layout import PlanNotes
+from pagefill.spec.batch_state import Stream
 from pagefill.spec.problem import Operands, Problem
 
 
@@ -35,14 +36,15 @@ class HopperKernel(GpuKernel):
             a.k_steps, a.v_steps = tma.k.steps, tma.v.steps
         return a
 
-    def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
+    def launch(self, stream: Stream, a: Any, plan: PlanNotes) -> None:
+        device, handle, _ = stream
         if device < 0:
             make = functools.partial(store.build, self._build.program())
             recording.required().jobs[self._build] = recording.Job(self.build, make, is_attention=True)
             return
         if self._function is None:
             self._function = _load(self._build, device)
-        self._function(self.planner.workers, a, plan.is_ready)  # it reads the plan before it waits
+        self._function(self.planner.workers, a, plan.is_ready, handle)  # it reads the plan before it waits
 
 
 @functools.cache

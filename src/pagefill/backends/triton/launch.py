@@ -14,6 +14,7 @@ from pagefill.backends.triton.tiling import Tiling, choose_tiling
 from pagefill.errors import PagefillError
 from pagefill.jit.triton_kernel import Variant, variant
 from pagefill.planner.layout import PlanNotes
+from pagefill.spec.batch_state import Stream
 from pagefill.spec.problem import Problem
 
 _MERGERS = 16  # programs of one warp, for each multiprocessor
@@ -35,11 +36,11 @@ class TritonKernel(GpuKernel):
         self.merge = variant(merge_splits, MergeBuild.of(build), num_warps=1, enable_fp_fusion=False)
         self._programs, self._mergers = problem.cache.heads * build.slices, multiprocessors * _MERGERS
 
-    def launch(self, device: int, a: Any, plan: PlanNotes) -> None:
+    def launch(self, stream: Stream, a: Any, plan: PlanNotes) -> None:
         # A program for every item that there can be. The GPU starts them in order, as the planner assumes.
-        self.attend(device, plan.layout.records * self._programs, a)
+        self.attend(stream[0], plan.layout.records * self._programs, a)
         if plan.layout.partial_rows:
-            self.merge(device, self._mergers, a)
+            self.merge(stream[0], self._mergers, a)
 
 
 class _Attend(Variant):

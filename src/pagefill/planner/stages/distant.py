@@ -12,8 +12,6 @@ from pagefill.planner.stages.args import REQUEST, Args, request_at
 from pagefill.spec import mixed_precision
 
 NEAREST_KEYS = tl.constexpr(mixed_precision.NEAREST_KEYS)
-MIN_ROWS = tl.constexpr(mixed_precision.MIN_ROWS)
-MIN_KEYS = tl.constexpr(mixed_precision.MIN_KEYS)
 
 
 @jit
@@ -24,7 +22,8 @@ def distant_from(a: Args, position: tl.tensor) -> tl.tensor:
 
 @jit
 def keys_to_quantise(a: Args, q_len: tl.tensor, kv_len: tl.tensor) -> tl.tensor:
-    pays = (q_len * a.group >= MIN_ROWS) & (kv_len - q_len // 2 >= MIN_KEYS)
+    rows, keys = q_len.to(tl.int64) * a.group, kv_len.to(tl.int64) - q_len // 2
+    pays = (keys > 0) & (a.distant.key_cost * keys + a.distant.row_cost * rows < rows * keys)
     return tl.where(pays, distant_from(a, kv_len - 1), 0)
 
 
