@@ -59,6 +59,14 @@ def test_each_cache(tmp_path, monkeypatch, page, cache, fp8_queries):
     )
 
 
+def test_mixed_precision(tmp_path, monkeypatch):
+    monkeypatch.setenv("PAGEFILL_MIXED_PRECISION", "1")
+    engine = Sglang("cpu", page_size=1)
+    builds = launched(engine)
+    assert "q/kv/out=int8" in str(builds)
+    assert builds == builds_of(engine.backend.calls()) == warmed(tmp_path, monkeypatch, LLAMA)
+
+
 def test_windows_a_cap_sinks_and_images(tmp_path, monkeypatch):
     text = LLAMA | {"layer_types": ["sliding_attention"], "sliding_window": 21}
     text |= {"attn_logit_softcapping": 2.0, "add_swa_attention_sink_bias": True}

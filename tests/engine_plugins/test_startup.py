@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from pagefill import PagefillError
 from pagefill.engines import _startup
 from pagefill.engines._startup import TESTED, announce
 from pagefill.jit import recording
@@ -26,6 +27,14 @@ def test_one_line_and_one_warning_of_an_untested_release(caplog, release, warnin
 def test_the_tested_releases_are_those_that_the_tests_install():
     pins = (Path(__file__).parents[1] / "engines/requirements-no-deps.txt").read_text().split()
     assert {f"{engine.lower()}=={release}" for engine, release in TESTED.items()} <= set(pins)
+
+
+def test_mixed_precision_is_refused_with_an_engines_invariance(monkeypatch):
+    _startup.require_one_rounding(True, "--its-switch")
+    monkeypatch.setenv("PAGEFILL_MIXED_PRECISION", "1")
+    _startup.require_one_rounding(False, "--its-switch")
+    with pytest.raises(PagefillError, match="PAGEFILL_MIXED_PRECISION cannot go with --its-switch"):
+        _startup.require_one_rounding(True, "--its-switch")
 
 
 def test_builds_run_beside_the_start_and_only_later_ones_are_warned_of(monkeypatch, caplog):

@@ -41,6 +41,7 @@ def launched(engine, monkeypatch, **changes):
     ("layout", "cache", "variable"),
     [
         ("NHD", "auto", None),
+        ("NHD", "auto", "PAGEFILL_MIXED_PRECISION"),
         ("HND", "fp8", None),
         ("NHD", "fp8", "PAGEFILL_FP8_QUERIES"),
         ("NHD", "fp8_per_token_head", None),
@@ -53,6 +54,7 @@ def test_each_cache(tmp_path, monkeypatch, layout, cache, variable):
     engine = Vllm("cpu", layout, cache)
     ahead = engine.builder.build.__globals__["ahead"]
     promised = builds_of(ahead.calls(engine.builder._unbuilt))
+    assert ("q/kv/out=int8" in str(promised)) == (variable == "PAGEFILL_MIXED_PRECISION")
     assert launched(engine, monkeypatch) == promised
     assert warmed(tmp_path, monkeypatch, LLAMA, f"--kv-cache-dtype {cache}") == promised
 

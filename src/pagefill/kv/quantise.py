@@ -122,11 +122,8 @@ def quantise(
         table_args(table, cache.pages, cache.page_size), rows(q, unit), k, v, *(x.data_ptr() for x in out),
         requests, first_key, keys_per_entry, cache.slots // keys_per_entry, sign,
     )  # fmt: skip
-    device, programs, warps = (
-        q.get_device(),
-        _PROGRAMS_PER_SM * multiprocessors,
-        max(cache.head_size // 16, 8),
-    )
+    device, programs = q.get_device(), _PROGRAMS_PER_SM * multiprocessors
+    warps = max(cache.head_size // 16, 8)  # with 4, a block's addresses spill
     variant(sample_channels, build, num_warps=warps)(device, min(table.requests * cache.heads, programs), a)
     variant(quantise_blocks, build, num_warps=warps, maxnreg=_MAX_REGISTERS)(device, programs, a)
 
