@@ -10,6 +10,9 @@ ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 RUNTIME := .venv/.runtime
 TOOLS := .venv/.tools
+# Compiling every installed module takes a minute. Those that are used are compiled once, as they are imported.
+INSTALL := $(PYTHON) -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 endif
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -26,7 +29,7 @@ optional = if $(call has,$(1)); then (set -x; $(PYTHON) -m $(1) $(2)); \
 demo: $(RUNTIME)
 	$(PYTHON) -m pagefill demo
 
-# The slowest tests run a third of their cases, to keep this under 15 minutes on two cores.
+# The slowest tests run a quarter of their cases, to keep this under 15 minutes on two cores.
 test: SAMPLE = --sample
 test: test-all
 
@@ -41,7 +44,7 @@ types: $(TOOLS)
 
 # One thread a worker, since the workers fill the cores between them.
 pytest: $(TOOLS)
-	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 16"); set -x; \
+	@workers=$$($(call has,xdist) && echo "-n auto --maxprocesses 16 --dist worksteal"); set -x; \
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $$workers $(SAMPLE) $(PYTEST_FLAGS)
 
 # AMD's machine code in the emulator: attention with its planner, and the kernels that write and gather.
@@ -64,14 +67,14 @@ test-transformers: $(TOOLS)
 # torch warns at every start without numpy.
 .venv/.runtime: pyproject.toml
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv .venv
-	$(PYTHON) -m pip install --quiet '$(TORCH)' numpy
-	$(PYTHON) -m pip install --quiet --editable .
+	$(INSTALL) '$(TORCH)' numpy
+	$(INSTALL) --editable .
 	touch $@
 
 # A CPU build of torch brings no Triton. The tests then use the oldest that is supported.
 .venv/.tools: .venv/.runtime
-	$(call has,triton) || test "$$(uname)" != Linux || $(PYTHON) -m pip install --quiet 'triton==3.6.*'
-	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+	$(call has,triton) || test "$$(uname)" != Linux || $(INSTALL) 'triton==3.6.*'
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 # Only SGLang may see torchvision, so it goes in a folder that vLLM does not search.

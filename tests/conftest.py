@@ -18,7 +18,7 @@ class Backend(NamedTuple):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run only a third of the slowest tests' cases")
+    parser.addoption("--sample", action="store_true", help="run only a quarter of the slowest tests' cases")
     parser.addoption(
         "--interpret",
         metavar="CHIP",
@@ -64,7 +64,7 @@ def _skip_all_but_a_sample(items):
         name = item.nodeid.rpartition("/")[2]
         function = name.partition("[")[0]
         if function in SAMPLED and name not in INTERPRETED and not item.get_closest_marker("gpu"):
-            if counts[function] % 3:
+            if counts[function] % 4:
                 item.add_marker(pytest.mark.skip(reason="not in the sample; `make test-all` runs it"))
             counts[function] += 1
 

@@ -65,8 +65,8 @@ def inputs(lengths, device, layers=3):
 def test_every_operator_passes_opcheck(monkeypatch):
     for module in ("gather", "merge"):
         monkeypatch.setattr(f"pagefill.api.{module}.needs_operators", lambda *values: True)
-    for module in ("attention", "write"):
-        monkeypatch.setattr(f"pagefill.api.{module}.eager_types", lambda *values: None)
+    for name in ("attention._types_of", "write.eager_types"):
+        monkeypatch.setattr(f"pagefill.api.{name}", lambda *values: None)
     (q, new, caches, slots), table = inputs([40, 9], "cpu", layers=1)
     batch = Batch.from_block_table(*table, max_kv_tokens=49)
     # A gather's spare rows are unspecified, and opcheck compares all rows.

@@ -1,4 +1,4 @@
-"""The slowest parametrised tests. With `--sample`, as in `make test`, a third of their cases run."""
+"""The slowest parametrised tests. With `--sample`, as in `make test`, a quarter of their cases run."""
 
 _SLOWEST = {
     "test_amd_builds.py": ["test_the_main_loop_is_tuned"],
@@ -29,6 +29,7 @@ _SLOWEST = {
     "test_schedule.py": ["test_random_batches", "test_the_fullest_planner_compiles"],
     "test_schedule_balance.py": ["test_plenty_of_work_is_balanced_whole", "test_serving_mixes"],
     "test_schedule_checks.py": ["test_any_seen_entry_outside_the_pool"],
+    "test_quantise.py": ["test_the_copy_gives_the_scores_and_values"],
     "test_scores.py": ["test_scores_are_scaled_then_capped_then_biased"],
     "test_shared_prefixes.py": ["test_shapes"],
     "test_soak.py": ["test_soak"],
