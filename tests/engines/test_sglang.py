@@ -116,6 +116,20 @@ def test_an_idle_data_parallel_rank(tmp_path):
     )
 
 
+def refusal(folder, model, **settings):
+    """What pagefill told the user. With no prompts, only the start can fail."""
+    with pytest.raises(pytest.fail.Exception):
+        generate("sglang", folder, model, [], **CHUNKED | settings)
+    return (folder / "log.txt").read_text().partition("PagefillError: ")[2].partition("\n")[0]
+
+
+def test_a_setting_is_refused_at_start_with_a_way_round(tmp_path):
+    model, _, drafts = sglang_drafts.eagle(tmp_path)
+    message = refusal(tmp_path, model, **drafts | sglang_drafts.CHAIN, speculative_draft_window_size=16)
+    assert "does not support --speculative-draft-window-size" in message
+    assert "pass --speculative-draft-attention-backend triton" in message
+
+
 LATENT = CHUNKED | {"context_length": 512, "page_size": 4}
 # On a CPU, SGLang has no other rotary embedding for these models.
 ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -148,3 +162,11 @@ def test_sparse_mla_with_mtp_drafts(tmp_path):
     case, drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v32, **YARN)
     settings = LATENT | drafts | sglang_drafts.CHAIN | {"page_size": 64, "chunked_prefill_size": 64}
     assert check("sglang", tmp_path, *case, STAND_IN, **settings)["accepted_drafts"] > 12
+
+
+def test_trees_with_sparse_mla_are_refused_at_start_with_a_way_round(tmp_path):
+    (model, *_), drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v32, **YARN)
+    settings = LATENT | drafts | sglang_drafts.TREE | {"page_size": 64, "chunked_prefill_size": 64}
+    message = refusal(tmp_path, model, variables=STAND_IN, **settings)
+    assert "does not support trees of drafts with sparse MLA" in message
+    assert "--speculative-eagle-topk 1" in message
