@@ -8,9 +8,11 @@ import torch
 from pagefill.runtime.torch_ops import traced_write
 from pagefill.runtime.write import store
 from pagefill.spec.call import Cached
-from pagefill.spec.memory import eager_types
+from pagefill.spec.memory import type_reader
 from pagefill.spec.packed import Packed, unpacked
 from pagefill.spec.scales import Scale
+
+_types_of = type_reader(8)
 
 
 def write_kv(
@@ -38,12 +40,14 @@ def write_kv(
         compute_scales: For an FP8 cache: first fill the written slots of `k_scale` and `v_scale`, fp32
             `[P, S, H]`, so that each head of each token uses the dtype's whole range.
     """
-    caches: tuple[Any, Any] = k_cache, v_cache
-    cache_format = ""
+    k_data: Any
+    v_data: Any
+    k_data, v_data, cache_format = k_cache, v_cache, ""
     if isinstance(k_cache, Packed):
-        data, cache_format = unpacked(k_cache, v_cache, may_lack_v=True)
-        caches = data, None
-    if types := eager_types(k_scale, v_scale, compute_scales, k, v, *caches, slots):
-        store(k, v, *caches, slots, k_scale, v_scale, compute_scales, cache_format, types)
+        (k_data, cache_format), v_data = unpacked(k_cache, v_cache, may_lack_v=True), None
+    if not torch.compiler.is_compiling() and (
+        types := _types_of(k_scale, v_scale, compute_scales, k, v, k_data, v_data, slots)
+    ):
+        store(k, v, k_data, v_data, slots, k_scale, v_scale, compute_scales, cache_format, types)
     else:
-        traced_write(k, v, *caches, slots, k_scale, v_scale, compute_scales, cache_format)
+        traced_write(k, v, k_data, v_data, slots, k_scale, v_scale, compute_scales, cache_format)

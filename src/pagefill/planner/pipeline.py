@@ -1,12 +1,13 @@
 """Launches the planner. Grids and working space depend on shapes alone, so a graph can replay them."""
 
-import threading
+import ctypes
 from typing import Any, cast, get_args
 
 import torch
 import triton.language as tl
 
-from pagefill.jit.tensors import column
+from pagefill.jit.structs import setter
+from pagefill.jit.tensors import Column, column
 from pagefill.jit.triton_kernel import variant
 from pagefill.jit.triton_language import constants, jit, overlap
 from pagefill.kv.addressing import power_of_two
@@ -31,6 +32,7 @@ MAX_SORTED = 2048
 """Row tiles that the kernel sorts by itself, in quadratic time. More go to `torch.sort`, unshared."""
 
 _RULES = get_args(Rule)
+_set_address = setter(Column, "data", "data")
 _REQUESTS, _GROUPS, _TILES, _SORT, _QUEUE = STAGE.REQUESTS, STAGE.GROUPS, STAGE.TILES, STAGE.SORT, STAGE.QUEUE
 
 
@@ -94,10 +96,14 @@ class Pipeline:
             a.checks = _checks(build, table, a.keys_per_entry, pages * page_size)
         present = {field: name for field, name in COLUMNS.items() if getattr(table, field) is not None}
         self._columns = [
-            (Table._fields.index(field), getattr(a.table, name), getattr(table, field).dtype is torch.int64)
+            (
+                Table._fields.index(field),
+                ctypes.addressof(getattr(a.table, name)) - ctypes.addressof(a),
+                getattr(table, field).dtype is torch.int64,
+            )
             for field, name in present.items()
         ]
-        self._programs, self._lock = 1 + a.checks.checkers, threading.Lock()
+        self._programs = 1 + a.checks.checkers
 
     def __call__(
         self, table: Table, packing: Packing | None, plan: torch.Tensor | None = None
@@ -106,10 +112,9 @@ class Pipeline:
         if plan is None:
             plan = table.cu_seqlens_q.new_empty(layout.size, dtype=torch.int32)
         plan.__dict__["_pagefill"] = PlanNotes(layout)
-        with self._lock:
-            for field, values, is_wide in self._columns:
-                values.data = tensors[field].data_ptr() + is_wide
-            a = Args.from_buffer_copy(self._a)
+        a = Args.from_buffer_copy(self._a)
+        for field, offset, is_wide in self._columns:
+            _set_address(a, offset, tensors[field].data_ptr() + is_wide)
         device, at = plan.get_device(), plan.data_ptr()
         a.plan, a.sorted, a.order = at, at + 4 * layout.sorted_at, at + 4 * layout.order_at
         if packing is not None:

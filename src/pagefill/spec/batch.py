@@ -131,9 +131,9 @@ class Batch:
 
 def _query_bounds(cu_seqlens_q: Integers) -> tuple[torch.Tensor, int]:
     bounds = as_integers("cu_seqlens_q", cu_seqlens_q, ["requests + 1"])
-    if bounds.shape[0] == 0:
+    if (count := bounds.shape[0]) == 0:
         raise PagefillError("cu_seqlens_q is empty; expected [requests + 1] values that start at 0")
-    return bounds, bounds.shape[0] - 1
+    return bounds, count - 1
 
 
 def _by_request(name: str, value: Integers, cu_q: torch.Tensor, *shape: int | str) -> torch.Tensor:

@@ -81,24 +81,26 @@ def named_tensors(table: Table) -> list[tuple[str, torch.Tensor]]:
 
 def as_integers(name: str, value: Integers, shape: Sequence[int | str]) -> torch.Tensor:
     """`value` as an integer tensor of `shape`, where a string stands for any size. Tensors are borrowed."""
-    tensor = require_tensor(name, value) if isinstance(value, torch.Tensor) else _from_lists(value, shape)
-    if tensor is None or tensor.dtype not in _INTEGERS or not _fits(tensor, shape):
-        sizes = ", ".join(map(str, shape))  # only here, since printing a traced size fixes it
-        listed = isinstance(value, (list, tuple)) and any(isinstance(row, torch.Tensor) for row in value)
-        mend = ": one tensor, with short rows padded by -1" if listed else ""
-        found = "a list of tensors" if listed else shown(value if tensor is None else tensor)
-        raise refusal(name, found, f"int32 or int64 values of shape [{sizes}]{mend}")
-    return tensor
-
-
-def _fits(tensor: torch.Tensor, shape: Sequence[int | str]) -> bool:
-    sizes = tensor.shape
-    if len(sizes) != len(shape):
-        return False
-    for axis, wanted in enumerate(shape):  # noqa: SIM110 (a generator is slower)
-        if type(wanted) is not str and sizes[axis] != wanted:
-            return False
-    return True
+    tensor = value if isinstance(value, torch.Tensor) else _from_lists(value, shape)
+    if (
+        tensor is not None
+        and tensor.dtype in _INTEGERS
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and len(sizes := tensor.shape) == len(shape)
+    ):
+        for axis, size in enumerate(shape):  # `all` is slower
+            if type(size) is not str and sizes[axis] != size:
+                break
+        else:
+            return tensor
+    if isinstance(value, torch.Tensor):
+        require_tensor(name, value)
+    wanted = ", ".join(map(str, shape))  # only here, since printing a traced size fixes it
+    listed = isinstance(value, (list, tuple)) and any(isinstance(row, torch.Tensor) for row in value)
+    mend = ": one tensor, with short rows padded by -1" if listed else ""
+    found = "a list of tensors" if listed else shown(value if tensor is None else tensor)
+    raise refusal(name, found, f"int32 or int64 values of shape [{wanted}]{mend}")
 
 
 def as_flags(name: str, value: torch.Tensor | Sequence[bool]) -> torch.Tensor:
