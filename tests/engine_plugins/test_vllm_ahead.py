@@ -1,6 +1,5 @@
 """The kernels that vLLM's plugin and `warm --engine vllm` build ahead are those that its steps launch."""
 
-import functools
 import json
 
 import pytest
@@ -16,8 +15,11 @@ from engine_stubs import PAGE
 from pagefill.cli import main
 from vllm_stubs import Vllm
 
-warmed = functools.partial(warmed_for, "vllm")
 SINKS = torch.nn.Parameter(torch.zeros(Q_HEADS), requires_grad=False)
+
+
+def warmed(folder, monkeypatch, config, flags=""):
+    return warmed_for("vllm", folder, monkeypatch, config, f"--page-size {PAGE} {flags}")
 
 
 def launched(engine, monkeypatch, **changes):
@@ -73,6 +75,11 @@ def test_an_encoder(tmp_path, monkeypatch):
     engine = Vllm("cpu", attn_type="encoder_only")
     engine.cache = torch.tensor([])
     assert launched(engine, monkeypatch) == warmed(tmp_path, monkeypatch, LLAMA | {"is_causal": False})
+
+
+def test_blocks_are_of_64_tokens_by_default(tmp_path, monkeypatch):
+    builds = warmed_for("vllm", tmp_path, monkeypatch, LLAMA)
+    assert {build.page_size for build in builds if isinstance(build, tuple)} == {64}
 
 
 def test_layers_with_narrower_heads_get_longer_pages(tmp_path, monkeypatch):

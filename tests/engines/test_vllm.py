@@ -16,6 +16,7 @@ from engine_models import (
     with_scales_by_head,
 )
 from engine_support import check, fail_with, generate, started
+from pagefill.engines._vllm.ahead import BLOCK_SIZE
 from run_vllm import ON_CPU
 
 CHUNKED = {"max_model_len": 256, "max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 16}
@@ -25,6 +26,11 @@ IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # one import of vLLM, rath
 
 def test_chunks_and_a_cached_prefix(tmp_path):
     check("vllm", tmp_path, *smollm(), **CHUNKED)
+
+
+def test_warm_knows_the_default_block_size(tmp_path):
+    settings = {name: value for name, value in CHUNKED.items() if name != "block_size"}
+    assert generate("vllm", tmp_path, *smollm(), IN_PROCESS, **settings)["block_size"] == BLOCK_SIZE
 
 
 def test_ngram_speculation(tmp_path):

@@ -17,6 +17,8 @@ from pagefill.engines._vllm.cache import CACHE_NAMES, E4M3_NAMES, CacheFormat
 from pagefill.engines._vllm.latent import latent_of
 from pagefill.errors import require_choice
 
+BLOCK_SIZE = 64
+"""vLLM's default."""
 _TOKENS, _PAGES = 32, 64
 _SEE_IMAGES_WHOLE = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
 
@@ -66,7 +68,7 @@ def calls_for(deployment: Deployment) -> Iterator[Callable[[], object]]:
     shuffled = os.environ.get("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "").lower() in ("1", "true")
     pools = all(kind.get("not_causal") for kind in deployment.kinds)  # vLLM then prefers float16
     layers = []
-    for flags in deployment.layers(dtype="float16" if pools else "bfloat16", page_size=16):
+    for flags in deployment.layers(dtype="float16" if pools else "bfloat16", page_size=BLOCK_SIZE):
         layer = Layer(
             q_heads=flags.q_heads,
             value_size=flags.value_size or flags.head_size,
