@@ -107,6 +107,12 @@ def test_every_workload_runs_when_shrunk(name):
         assert len([name for name in result.figures if "device ms" not in name]) == 13
 
 
+def test_mixed_precision_is_judged_as_8_bits(monkeypatch):
+    monkeypatch.setattr(inputs_module.Inputs, "error", lambda *_: 0.04)
+    result = measure(WORKLOADS["8bit-chunk"].shrunk(512))
+    assert {row.name: row.right for row in result.rows} == {"mixed precision": True, "bf16": False}
+
+
 @pytest.mark.parametrize("row", [0, 6, -1], ids=["first request", "longest", "last"])
 def test_the_error_covers_both_ends_of_a_batch_and_its_longest_request(row):
     inputs = make_inputs(replace(SMALL, requests=((1, 9),) * 3 + ((8, 9),) + ((1, 9),) * 60), CPU)

@@ -89,10 +89,10 @@ def _measure_steps(workload: Workload, settings: Settings, result: Result) -> No
 
     timings = race({name: contender.timer for name, contender in contenders.items()}, device, settings.effort)
     for name, contender in contenders.items():
-        inputs, role, error = contender.inputs, entries[name][0], math.nan
+        (role, setup, _), error = entries[name], math.nan
         with noting(result.failures if role == "pagefill" else result.absent, name):
-            error = inputs.error(_timed_output(contender.timer))
-        row = Row.of(name, timings[name], settings.layers, inputs.setup, error, settings.ceilings)
+            error = contender.inputs.error(_timed_output(contender.timer))
+        row = Row.of(name, timings[name], settings.layers, setup, error, settings.ceilings)
         row = replace(row, role=role, copies=len(contender.steps.copies), **contender.facts)
         result.rows.append(replace(row, ms=row.ms - (row.planning_ms or 0) / settings.layers))
     _compare(result, {name: baseline for name, _, baseline in variants})
