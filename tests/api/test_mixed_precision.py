@@ -218,6 +218,11 @@ def test_a_batch_that_only_seems_long_is_exact(backend):
     check(case, backend, "auto")
 
 
+@hopper
+def test_beside_many_decodes_a_long_request_is_exact(backend):
+    check(ONE.but(requests=(*ONE.requests, *[(1, 8000)] * 6)), backend, "auto")
+
+
 @pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 def test_other_backends_are_exact_and_say_so(backend):
     case = Case(mixed_precision=True)

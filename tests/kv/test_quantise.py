@@ -57,6 +57,14 @@ def test_each_key_is_taken_once(near_tile, distant_rows):
     assert (taken[1].sum(1) > 2000).tolist() == is_long.tolist() and not taken[1][~is_long].any()
 
 
+@pytest.mark.parametrize(("decodes", "quantises"), [(4, True), (5, False)])
+def test_beside_a_quarter_of_decodes_nothing_is_distant(decodes, quantises):
+    case = CASE.but(requests=((300, 4400), *[(1, 5000)] * decodes))
+    *_, plan = planned(build(case, triton_support.DEVICE), (128, 128), 192)
+    distant = plan.cpu().numpy()[vars(plan)["_pagefill"].near.layout.size :]
+    assert bool(records(distant)) == quantises
+
+
 @pytest.mark.parametrize("layout", ["padded", "vectorized"])
 def test_the_copy_gives_the_scores_and_values(layout):
     case = CASE.but(layout=layout)

@@ -107,6 +107,7 @@ def _precision() -> Iterator[Workload]:
         for new, total in (768, 40960), (1280, 13312), (2048, 10240), (6144, 10240):
             setup = Setup(((step * new, step * total),), head_size=size, value_size=size)
             yield both(f"{step * new}-of-{step * total}-d{size}", "break-even", setup)
+    yield both("beside-decodes", "break-even", Setup((*CHUNK.requests, *[(1, 16384)] * 40)))
 
 
 def _sweeps() -> Iterator[Workload]:

@@ -7,11 +7,31 @@ other takes the rest from the cache: the first keys and the nearest, as with sin
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import jit
+from pagefill.jit.triton_language import jit, read
+from pagefill.kv.spans import key_span
 from pagefill.planner.stages.args import REQUEST, Args, request_at
+from pagefill.planner.stages.decode_queue import SHARE
 from pagefill.spec import mixed_precision
 
 NEAREST_KEYS = tl.constexpr(mixed_precision.NEAREST_KEYS)
+TILE_ROWS = tl.constexpr(128)
+"""For weighing a batch's work. The two plans must agree, though their tiles differ."""
+
+
+@jit
+def has_many_decodes(a: Args, B: tl.constexpr) -> tl.tensor:
+    """Whether they would have a decode queue. Running beside a prefill then gains more than 8 bits would."""
+    decodes, total = tl.zeros([B.block], tl.int64), tl.zeros([B.block], tl.int64)
+    for first in range(0, a.table.requests, B.block):
+        b = first + tl.arange(0, B.block)
+        real = b < a.table.requests
+        q_len = read(a.table.cu_seqlens_q, b + 1, real) - read(a.table.cu_seqlens_q, b, real)
+        _, kv_len, _, sound = key_span(a.table, b, real)
+        tiles = tl.cdiv(q_len.to(tl.int64) * a.group, TILE_ROWS)
+        work = tl.where(real & sound, tiles * tl.maximum(kv_len - q_len // 2, 0), 0)
+        decodes += tl.where(tiles == 1, work, 0)
+        total += work
+    return tl.sum(decodes, 0) * SHARE.DECODES >= tl.sum(total, 0)
 
 
 @jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from pagefill.jit.triton_language import anywhere, jit, read
 from pagefill.kv.spans import key_span
 from pagefill.planner.stages.args import REQUEST, RULE, WHOLE, Args, request_at, wide
-from pagefill.planner.stages.distant import keys_to_quantise
+from pagefill.planner.stages.distant import has_many_decodes, keys_to_quantise
 
 
 @jit
@@ -13,6 +13,8 @@ def describe_requests(a: Args, B: tl.constexpr) -> None:
     count = a.table.requests
     disordered = tl.zeros([B.block], tl.int1)
     mask_so_far, distant_so_far = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    if B.mixed_precision:
+        stays_exact = has_many_decodes(a, B)
     for first in range(0, count + 1, B.block):
         b = first + tl.arange(0, B.block)
         request, kept = request_at(a, b), b <= count
@@ -39,7 +41,7 @@ def describe_requests(a: Args, B: tl.constexpr) -> None:
 
         kv_len = tl.where(real & sound, kv_len, 0)
         if B.mixed_precision:
-            distant = keys_to_quantise(a, q_len, kv_len)
+            distant = tl.where(stays_exact, 0, keys_to_quantise(a, q_len, kv_len))
             distant_stop = tl.minimum(distant_so_far + tl.cumsum(distant, 0), a.distant.capacity)
             distant_so_far += tl.sum(distant, 0)
             tl.store(request + REQUEST.DISTANT_STOP, distant_stop, kept)
