@@ -78,6 +78,13 @@ def test_prefills_go_head_by_head(name):
     assert header(plan).by_head == header(plan).records
 
 
+@pytest.mark.parametrize("lengths", [[(8192, 8192)], [(300, 16384)] * 8], ids=["fresh", "few-tiles"])
+def test_with_many_heads_and_no_groups_a_request_goes_head_by_head(lengths):
+    plan, finish, mean = planned(lengths, 128, 128)
+    assert header(plan).by_head == header(plan).records
+    assert finish <= 1.04 * mean
+
+
 def test_decodes_and_records_that_are_cut_do_not_go_head_by_head():
     assert header(planned(*BALANCED["verify"])[0]).by_head == 0
     plan, finish, mean = planned([(1100, 100_000)], 32, 8)

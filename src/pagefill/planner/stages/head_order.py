@@ -12,6 +12,7 @@ from pagefill.planner.stages.balance import COST, tally
 
 SHARING = constants(
     TILES=8,  # with fewer row tiles a request is bound by memory, which likes a token's heads read together
+    ITEMS=64,  # unless it has so many items that its tiles would not run at the same time
 )
 
 
@@ -26,8 +27,10 @@ def count_by_head(
 ) -> tl.tensor:
     """The first `unsplit` of the `records` are whole. The longest one's request has `request_tiles`."""
     # The last head's long records start late, so lengths may differ only by what half of that head's own load
-    # can level. Splits were made to fit the workers' loads, which must then move by less than those gain.
-    spread = mean // tl.where(unsplit < records, COST.GAIN, 2 * heads)
-    candidates = tl.where(request_tiles >= SHARING.TILES, unsplit, 0)
+    # can level. With many heads that is little, but sharing is worth more than the 1 / GAIN that it may cost.
+    # Splits were made to fit the workers' loads, which must then move by less than those gain.
+    spread = mean // tl.where(unsplit < records, COST.GAIN, tl.minimum(2 * heads, COST.GAIN))
+    shares = (request_tiles >= SHARING.TILES) | (request_tiles > 1) & (request_tiles * heads >= SHARING.ITEMS)
+    candidates = tl.where(shares, unsplit, 0)
     count, _ = tally(steps, candidates, tl.load(steps) - spread)
     return count
