@@ -103,10 +103,10 @@ def _precision() -> Iterator[Workload]:
     plain = _PLAIN["core"] | _PLAIN["shapes"]
     for name in "long-128k", "long-256k", "chunk", "fresh", "head-64", "head-256", "mixed", "many-short":
         yield both(name, "precision", plain[name])
-    for size, step in (128, 1), (64, 2):  # each is just long enough
+    for size in 128, 64:  # each is just long enough
         for new, total in (768, 40960), (1280, 13312), (2048, 10240), (6144, 10240):
-            setup = Setup(((step * new, step * total),), head_size=size, value_size=size)
-            yield both(f"{step * new}-of-{step * total}-d{size}", "break-even", setup)
+            setup = Setup(((new, total),), head_size=size, value_size=size)
+            yield both(f"{new}-of-{total}-d{size}", "break-even", setup)
     yield both("beside-decodes", "break-even", Setup((*CHUNK.requests, *[(1, 16384)] * 40)))
 
 

@@ -24,8 +24,8 @@ class Costs(NamedTuple):
     """Quantising a row, and attending twice, cost what it saves on so many keys."""
 
 
-COSTS = {64: Costs(5120, 12288), 128: Costs(2560, 6144), 256: Costs(2560, 6144)}
-"""By head size, from `pagefill bench break-even`. At 64 the softmax takes most of the time."""
+COSTS = dict.fromkeys((64, 128, 256), Costs(2560, 6144))
+"""By head size, from `pagefill bench break-even`."""
 
 MAX_COPY_BYTES = 3 * 2**28
 """Of quantised keys and values. Those that do not fit are taken in 16 bits."""
