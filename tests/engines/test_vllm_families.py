@@ -84,18 +84,18 @@ def test_llama_4s_chunks(tmp_path):
     check("vllm", tmp_path, model, rounds, greedy, IN_PROCESS, **CHUNKED)
 
 
-# Chunks of over 128 tokens attend over projected keys, and the others over the latent cache.
-LATENT = CHUNKED | {"max_model_len": 512, "max_num_batched_tokens": 160, "block_size": 64}
+# Chunks of over 256 tokens attend over projected keys, and the others over the latent cache.
+LATENT = CHUNKED | {"max_model_len": 768, "max_num_batched_tokens": 288, "block_size": 64}
 
 
 def test_mla(tmp_path):
-    check("vllm", tmp_path, *deepseek_v3(tmp_path, (450, 5, 140)), greedy, IN_PROCESS, **LATENT)
+    check("vllm", tmp_path, *deepseek_v3(tmp_path, (700, 5, 140)), greedy, IN_PROCESS, **LATENT)
     assert "Using CUSTOM MLA prefill backend" in (tmp_path / "log.txt").read_text()
 
 
 def test_mla_with_mtp_drafts_in_fused_steps(tmp_path):
     drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
-    result = check("vllm", tmp_path, *with_mtp(tmp_path, (200, 90, 140)), IN_PROCESS, **LATENT | drafts)
+    result = check("vllm", tmp_path, *with_mtp(tmp_path, (330, 90, 140)), IN_PROCESS, **LATENT | drafts)
     assert result["accepted_drafts"] > result["drafts"] * 0.6
     assert "cannot update draft decode metadata" not in (tmp_path / "log.txt").read_text()
 

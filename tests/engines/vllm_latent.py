@@ -8,13 +8,14 @@ import transformers
 
 from engine_models import change_weights, greedy, tiny
 
-TOPK, MAX_LENGTH = 128, 512
+TOPK, MAX_LENGTH = 128, 768
 SIZES = {
     "kv_lora_rank": 256,
     "q_lora_rank": 32,
     "qk_nope_head_dim": 32,
     "qk_rope_head_dim": 64,
     "v_head_dim": 48,
+    "max_position_embeddings": MAX_LENGTH,
 }
 SIZES |= {"head_dim": 64, "num_key_value_heads": 4, "first_k_dense_replace": 3, "initializer_range": 0.1}
 SCORES = torch.rand(MAX_LENGTH, MAX_LENGTH, generator=torch.Generator().manual_seed(0)).add(1).tril()

@@ -33,8 +33,8 @@ from pagefill.engines._vllm.latent import CACHE_NAMES, PACKED, PAGE_SIZE, Latent
 from pagefill.engines._vllm.refusals import unsupported
 from pagefill.errors import refusal
 
-MAX_LATENT_QUERIES = 128
-"""With DeepSeek's sizes, projecting a key costs as much as 170 queries save by attending over the result."""
+MAX_LATENT_QUERIES = 256
+"""With DeepSeek's sizes, projecting a key, copying it and reading it cost about what so many queries save."""
 
 
 class Prefill(MLAPrefillBackend):
