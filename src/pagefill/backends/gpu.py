@@ -9,8 +9,7 @@ import torch
 from pagefill.jit.scratch import Scratch, shared_scratch
 from pagefill.jit.structs import F32, I32, U32, Bytes, Floats, Struct, Words, make_struct, setter
 from pagefill.jit.tensors import Numbers, Pool, Rows, numbers, rows
-from pagefill.planner.layout import PlanNotes
-from pagefill.planner.plan_format import partial_slots
+from pagefill.planner.layout import PlanNotes, most_partial_rows
 from pagefill.planner.scheduler import Scheduler
 from pagefill.spec.batch_state import Stream
 from pagefill.spec.cache import dtype_name
@@ -93,8 +92,7 @@ class GpuKernel:
         self.planner = Scheduler(
             *shape, workers, *pool, problem.masking, splits, has_decode_queue, shared, problem.key_count
         )
-        most_rows = splits * partial_slots(workers) * tile[0] + shared * problem.q_heads
-        self._most_scratch = 4 * most_rows * (problem.cache.value_size + 1)
+        self._most_scratch = 4 * most_partial_rows(self.planner) * (problem.cache.value_size + 1)
         """A stream takes it all at its first batch that may share, so that an engine's warm-up counts it."""
         self._layers: dict[Hashable, tuple[Struct, dict[str, Numbers], int, int, int, int]] = {}
         """Each layer's arguments on each stream. A call fills in the rest, under its scratch's lock."""

@@ -94,6 +94,12 @@ class PlanNotes:
     """Whether a kernel that was launched earlier has already waited for the planner."""
 
 
+def most_partial_rows(geometry: Geometry) -> int:
+    """A bound on any batch's `Layout.partial_rows`, over all its KV heads."""
+    split_rows = geometry.split * partial_slots(geometry.workers) * geometry.tile_rows
+    return split_rows + geometry.max_shared_tokens * geometry.group * geometry.heads
+
+
 def lay_out(geometry: Geometry, table: Table, tokens: int, least: Callable[[int, int], int] = min) -> Layout:
     """It never branches on sizes, so with `torch.sym_min` for `least` they may be symbolic."""
     heads, group, tile_rows, _, workers, _, _, _, split, _, max_shared_tokens, key_indices, _ = geometry
