@@ -139,7 +139,7 @@ class PagefillBackend(AttentionBackend):
         self.begin(step)
 
     def step(
-        self, rows: torch.Tensor, lens: torch.Tensor, new: torch.Tensor | int, slots: torch.Tensor
+        self, rows: torch.Tensor, lens: torch.Tensor, new: torch.Tensor | int, slots: torch.Tensor | None
     ) -> Step:
         to_window_pool = getattr(self._pool, "full_to_swa_index_mapping", None)
         return Step(self._table, self._runner.page_size, rows, lens, new, slots, to_window_pool)
@@ -147,7 +147,7 @@ class PagefillBackend(AttentionBackend):
     def begin(self, step: Step) -> None:
         self.forward_metadata = step
         for kind in self._kinds:  # now, outside a compiled model
-            step.tables(kind, len(step.slots))
+            step.tables(kind, step.tokens)
 
     def forward_extend(
         self,

@@ -49,7 +49,8 @@ class Step:
     lens: torch.Tensor
     new: torch.Tensor | int
     """Each request's new tokens."""
-    slots: torch.Tensor
+    slots: torch.Tensor | None
+    """None for a draft that only reads its target's cache."""
     to_window_pool: torch.Tensor | None = None
     """That pool's slot for each of the main pool's."""
     host_lens: torch.Tensor | None = None
@@ -68,6 +69,10 @@ class Step:
             found = self._tables[kind, tokens] = self._make(kind, tokens)
         return found
 
+    @property
+    def tokens(self) -> int:
+        return len(self.rows) if self.slots is None else len(self.slots)
+
     def cu_q(self) -> torch.Tensor:
         if isinstance(self.new, int):
             return multiples(len(self.rows) + 1, self.new, self.rows.device)
@@ -85,7 +90,7 @@ class Step:
                 multiples(len(rows), 1, rows.device),
                 lens - skipped,
             )
-            slots = self.to_window_pool[self.slots[:tokens]]
+            slots = None if self.slots is None else self.to_window_pool[self.slots[:tokens]]
             branch_slots = None if branch_slots is None else self.to_window_pool[branch_slots]
 
         batch = Batch.from_token_table(
@@ -107,7 +112,7 @@ class Step:
         A row of `req_to_token` is as wide as the context, which would be slow to translate at every step.
         """
         width, page = self.table.shape[1], self.page_size
-        most_new = self.new if isinstance(self.new, int) else len(self.slots)
+        most_new = self.new if isinstance(self.new, int) else self.tokens
         span = width if before < 0 else before + most_new + page - 1
         if self.host_lens is not None:
             span = min(span, max(self.host_lens.tolist(), default=1))
