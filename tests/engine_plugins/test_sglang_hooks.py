@@ -184,6 +184,15 @@ def test_sglang_may_cut_padding_after_the_metadata_is_made():
     r.check(engine.attend(step), **options)
 
 
+@pytest.mark.parametrize("window", [-1, 20])
+def test_sglang_drafts_that_only_read_bring_no_slots(window):
+    engine, r = Sglang("cpu", window=window), Ragged("cpu", [(1, 70), (1, 9)])
+    options = engine.load(r)
+    engine.forward(engine.step(ForwardMode.DECODE, 4))  # the target writes the keys
+    step = engine.step(ForwardMode.DECODE, 4, out_cache_loc=None)
+    r.check(engine.forward(step, qkv=engine.qkv[:4], save_kv_cache=False)[:2], **options)
+
+
 def test_sglang_window_holds_exactly_its_keys():
     engine = Sglang("cpu", window=4095)  # as SGLang's models pass a window of 4096
     engine.load(marked_at_the_windows_edge())
@@ -195,6 +204,7 @@ def test_sglang_window_holds_exactly_its_keys():
     [
         ({"kv_cache_dtype_str": "nvfp4"}, "nvfp4.*pass auto"),
         ({"attn_dcp_size": 2}, "context parallelism.*--tp-size"),
+        ({"attn_dp_size": 2, "layer": {"tp_k_head_num": 1}}, "data-parallel.*--dp-size"),
         ({"model_type": "gemma3", "chunked_prefill_size": 32}, "an image.*at least 39"),
         ({"attention_chunk_size": 24, "spec_algorithm": Algorithm.NGRAM}, "trees.*topk 1"),
         ({"layer": {"is_cross_attention": True}}, "cross-attention"),

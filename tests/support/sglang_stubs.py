@@ -35,7 +35,7 @@ class RadixAttention(torch.nn.Module):
 
 
 class Pool:
-    use_hnd = False
+    use_hnd, head_num = False, HEADS
 
     def set_kv_buffer(self):
         raise AssertionError("pagefill writes the cache itself")
@@ -49,6 +49,7 @@ def sglang_settings(**changes):
     """SGLang's settings, which it keeps in several groups, and those of its model runner."""
     settings = Names(spec_algorithm=Algorithm.NONE, speculative_eagle_topk=1, speculative_num_draft_tokens=5)
     vars(settings).update(kv_cache_dtype_str="auto", attn_cp_size=1, attn_dcp_size=1, mask_mode=None)
+    vars(settings).update(attn_dp_size=1)
     vars(settings).update(chunked_prefill_size=8192, disable_radix_cache=False, attention_chunk_size=None)
     vars(settings).update(is_draft_worker=False, use_mla_backend=False, prefill_aware_swa=False)
     vars(settings).update(runner_ids=Names(is_translating=False), dllm=Names(dllm_algorithm=None))

@@ -100,6 +100,11 @@ def check_layer(runner: Any, module: Any, pool: Any) -> None:
         f"caches in a {type(pool).__name__}",
     )
     refuse_if(latent and module.sliding_window_size > 0, "windows over a latent cache")
+    refuse_if(  # such a model splits its heads over all ranks, though each rank's cache has more of them
+        not latent and get_parallel().attn_dp_size > 1 and module.tp_k_head_num != pool.head_num,
+        "data-parallel attention for a model that was not written for it",
+        "pass --dp-size in place of --attn-dp-size",
+    )
     refuse_if(
         module.attn_type.value != "decoder"
         and ((get_schedule().chunked_prefill_size or 0) > 0 or not get_memory().disable_radix_cache),
