@@ -30,6 +30,20 @@ if os.environ.get("FROZEN_DRAFT"):  # SGLang's processes all run this
         HookType.AROUND,
     )
 
+if os.environ.get("ROTARY_IN_PLACE"):
+    from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+
+    rotated = RotaryEmbedding.forward_native
+
+    def rotate(self, positions, q, k, *others, **keywords):
+        """As the compiled operator does. Llama 4 drops the result, and an idle rank has no tokens."""
+        if len(positions):
+            for old, new in zip((q, k), rotated(self, positions, q, k, *others, **keywords), strict=True):
+                old.copy_(new)
+        return q, k
+
+    RotaryEmbedding.forward_native = rotate
+
 if os.environ.get("INDEXER"):
     import sglang_indexer
 

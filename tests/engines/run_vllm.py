@@ -50,7 +50,7 @@ def main(job):
         "prompts": [output.prompt_token_ids for output in outputs],
         "tokens": [list(output.outputs[0].token_ids) for output in outputs],
         "cached": [output.num_cached_tokens for output in outputs],
-        "block_size": engine.llm_engine.vllm_config.cache_config.block_size,
+        "default_block_size": engine.llm_engine.vllm_config.cache_config.DEFAULT_BLOCK_SIZE,
         "drafts": total("draft"),
         "accepted_drafts": total("accepted"),
     }

@@ -24,7 +24,10 @@ def gemma_3(folder):
         eoi_token_index=END,
     )
     names = {"boi": "<start_of_image>", "image": "<image_soft_token>", "eoi": "<end_of_image>"}
-    return _saved(folder, config, "Gemma3", names, {"image_processor": "ImageProcessor"})
+    model, rounds, image, judge = _saved(
+        folder, config, "Gemma3", names, {"image_processor": "ImageProcessor"}
+    )
+    return model, rounds, [image], judge  # this model takes a batch of images
 
 
 def gemma_4(folder):

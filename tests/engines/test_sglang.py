@@ -13,6 +13,8 @@ from vllm_latent import deepseek_v3, deepseek_v32
 
 CHUNKED = {"context_length": 256, "chunked_prefill_size": 32, "max_running_requests": 4}
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+DATA_PARALLEL = {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 8}
+IN_PLACE = {"ROTARY_IN_PLACE": "1"}
 
 
 def test_chunks_and_a_cached_prefix(tmp_path):
@@ -48,6 +50,7 @@ def test_families(tmp_path, family):
         "sglang",
         tmp_path,
         *getattr(sglang_models, family)(tmp_path),
+        variables=IN_PLACE if family == "llama_4" else None,
         **CHUNKED,
         page_size=4,
         log_level="info",
@@ -67,6 +70,7 @@ def test_images_are_seen_whole(tmp_path, family, chunk):
         rounds,
         judge,
         **CHUNKED | {"chunked_prefill_size": chunk, "mem_fraction_static": 0.5},
+        enable_multimodal=True,
         image=image,
     )
 
@@ -102,20 +106,6 @@ def test_drafts_that_read_the_targets_cache(tmp_path):
     )
 
 
-def test_an_idle_data_parallel_rank(tmp_path):
-    """Rank 1 gets no prompt, and goes through every kind of step."""
-    model, rounds, drafts = sglang_drafts.eagle(tmp_path)
-    ranks = {"tp_size": 2, "attn_dp_size": 2, "rank": 0, "page_size": 4, "max_running_requests": 8}
-    check(
-        "sglang",
-        tmp_path,
-        model,
-        rounds,
-        variables=TWO_RANKS,
-        **CHUNKED | drafts | sglang_drafts.TREE | ranks,
-    )
-
-
 def refusal(folder, model, **settings):
     """What pagefill told the user. With no prompts, only the start can fail."""
     with pytest.raises(pytest.fail.Exception):
@@ -128,6 +118,11 @@ def test_a_setting_is_refused_at_start_with_a_way_round(tmp_path):
     message = refusal(tmp_path, model, **drafts | sglang_drafts.CHAIN, speculative_draft_window_size=16)
     assert "does not support --speculative-draft-window-size" in message
     assert "pass --speculative-draft-attention-backend triton" in message
+
+
+def test_a_model_without_data_parallel_attention_is_refused_at_start(tmp_path):
+    message = refusal(tmp_path, tiny(tmp_path)[0], variables=TWO_RANKS, **DATA_PARALLEL)
+    assert "does not support data-parallel attention for a model" in message
 
 
 LATENT = CHUNKED | {"context_length": 512, "page_size": 4}
@@ -150,6 +145,13 @@ def test_mla_with_mtp_drafts(tmp_path):
     result = check("sglang", tmp_path, model, rounds, **LATENT | drafts | sglang_drafts.TREE)
     exact = sglang_drafts.accepted_in_chains(model, rounds, result["tokens"])
     assert result["accepted_drafts"] >= exact > 12
+
+
+def test_an_idle_data_parallel_rank(tmp_path):
+    """Rank 1 gets no prompt, and goes through every kind of step."""
+    case, drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v3, **YARN)
+    settings = LATENT | drafts | sglang_drafts.TREE | DATA_PARALLEL
+    check("sglang", tmp_path, *case, variables=TWO_RANKS | IN_PLACE, **settings, rank=0)
 
 
 def test_sparse_mla(tmp_path):

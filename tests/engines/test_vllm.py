@@ -29,8 +29,9 @@ def test_chunks_and_a_cached_prefix(tmp_path):
 
 
 def test_warm_knows_the_default_block_size(tmp_path):
-    settings = {name: value for name, value in CHUNKED.items() if name != "block_size"}
-    assert generate("vllm", tmp_path, *smollm(), IN_PROCESS, **settings)["block_size"] == BLOCK_SIZE
+    """The default is what a GPU gets. vLLM's CPU platform sets its own."""
+    result = generate("vllm", tmp_path, *tiny(tmp_path), IN_PROCESS, **CHUNKED)
+    assert result["default_block_size"] == BLOCK_SIZE
 
 
 def test_ngram_speculation(tmp_path):
