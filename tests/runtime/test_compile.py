@@ -65,8 +65,8 @@ def inputs(lengths, device, layers=3):
 def test_every_operator_passes_opcheck(monkeypatch):
     for module in ("gather", "merge"):
         monkeypatch.setattr(f"pagefill.api.{module}.needs_operators", lambda *values: True)
-    for name in ("attention._types_of", "write.eager_types"):
-        monkeypatch.setattr(f"pagefill.api.{name}", lambda *values: None)
+    for module in ("attention", "write"):
+        monkeypatch.setattr(f"pagefill.api.{module}._types_of", lambda *values: None)
     (q, new, caches, slots), table = inputs([40, 9], "cpu", layers=1)
     batch = Batch.from_block_table(*table, max_kv_tokens=49)
     # A gather's spare rows are unspecified, and opcheck compares all rows.
@@ -80,7 +80,7 @@ def test_every_operator_passes_opcheck(monkeypatch):
             pagefill.gather(*caches[0], batch)
             pagefill.merge([q, -q], torch.zeros(2, 6, 4))
         names = {op.__name__.removesuffix(".default") for op in recorder.calls}
-        assert names - {"write_kv", "merge"} == (
+        assert names == {"write_kv", "merge"} | (
             {"attention", "gather"} if inference else {"plan", "attend", "gather_indices", "gather_rows"}
         )
         for op, arguments in recorder.calls.items():
