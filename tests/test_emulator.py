@@ -88,6 +88,22 @@ def test_only_gfx90a_flushes_subnormal_factors(chip):
     assert torch.equal(out.double(), a.double() @ b.double() * (chip != "gfx90a"))
 
 
+@triton.jit
+def maxima(values, out):
+    lane = tl.arange(0, 256)
+    tl.atomic_max(out + lane % 3, tl.load(values + lane), sem="relaxed")
+
+
+def test_lanes_that_swap_one_word_lose_no_update():
+    source = triton.compiler.ASTSource(maxima, {"values": "*i32", "out": "*i32"})
+    built = emulator.Kernel.of(triton.compile(source, target_of("gfx90a")))
+    assert "global_atomic_cmpswap" in built.assembly
+    values = torch.randint(-999, 999, (256,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    out = torch.full((3,), -1000, dtype=torch.int32)
+    built.launch((1,), (values, out))
+    assert out.tolist() == [values[first::3].max().item() for first in range(3)]
+
+
 def planted(chip, pattern, replacement):
     sound = kernel(chip, torch.bfloat16)
     assembly, count = re.subn(pattern, replacement, sound.assembly)

@@ -47,8 +47,7 @@ def load_scalars(wave, instruction):
 def by_address(wave, instruction, space, verb, *element):
     first, second, base = instruction.operands
     data, address = (first, second) if verb == "load" else (second, first)
-    addresses = _offsets(wave, instruction, address) + (0 if base.value == "off" else wave.scalar(base))
-    _transfer(wave, space, addresses, wave.active, data, verb, *element)
+    _transfer(wave, space, _addresses(wave, instruction, address, base), wave.active, data, verb, *element)
 
 
 @executes(f"buffer_{_ACCESS}", [*_MODIFIERS, "offen"])
@@ -67,12 +66,30 @@ def by_descriptor(wave, instruction, *access):
 def update(wave, instruction, sign, name):
     """Those of 32 bits that return nothing."""
     address, data, base = instruction.operands
-    addresses = _offsets(wave, instruction, address) + (0 if base.value == "off" else wave.scalar(base))
-    region, places = wave.memory.find(addresses[wave.active], 4)
+    region, places = wave.memory.find(_addresses(wave, instruction, address, base)[wave.active], 4)
     values = wave.read(data, "i" if sign == "s" else "u")[wave.active]
     for place, value in zip(places, values, strict=True):
         region[place] = _ATOMICS[name](region[place].view(values.dtype), value).view(np.uint8)
     wave.in_flight.issue("vector memory")
+
+
+@executes("global_atomic_cmpswap", ["offset", "glc"])
+def compare_and_swap(wave, instruction):
+    """On gfx90a, LLVM makes a loop of these from an atomic minimum or maximum."""
+    found, address, data, base = instruction.operands
+    region, places = wave.memory.find(_addresses(wave, instruction, address, base)[wave.active], 4)
+    pairs = wave.read_bytes(data)[wave.active].reshape(-1, 2, 4)
+    old = np.zeros(places.shape, np.uint8)
+    for lane, (place, (new, expected)) in enumerate(zip(places, pairs, strict=True)):
+        old[lane] = region[place]
+        if (old[lane] == expected).all():
+            region[place] = new
+    wave.write_bytes(found, old)
+    wave.in_flight.issue("vector memory", found.registers)
+
+
+def _addresses(wave, instruction, address, base):
+    return _offsets(wave, instruction, address) + (0 if base.value == "off" else wave.scalar(base))
 
 
 def _offsets(wave, instruction, address):
