@@ -27,12 +27,12 @@ hopper = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 @pytest.fixture(autouse=True)
 def low_costs(request, monkeypatch):
     """So that requests of a few thousand keys are long."""
-    for size in mixed_precision.COSTS if "the_rule" not in request.node.name else ():
-        monkeypatch.setitem(mixed_precision.COSTS, size, mixed_precision.Costs(1024, 2048))
+    if "the_rule" not in request.node.name:
+        monkeypatch.setattr(mixed_precision, "COSTS", mixed_precision.Costs(1024, 2048))
 
 
 def is_long(case, q_len, kv_len):
-    rows, costs = q_len * case.q_heads // case.kv_heads, mixed_precision.COSTS[case.head_size]
+    rows, costs = q_len * case.q_heads // case.kv_heads, mixed_precision.COSTS
     return min(rows, kv_len) > 0 and costs.key / rows + costs.row / (kv_len - q_len // 2) < 1
 
 

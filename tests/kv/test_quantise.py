@@ -10,7 +10,7 @@ from pagefill.kv import quantise
 from pagefill.planner.scheduler import Scheduler
 from pagefill.runtime.memo import checked
 from pagefill.runtime.mixed_kernel import MixedPlanner
-from pagefill.spec.mixed_precision import BLOCK_KEYS, COSTS, FIRST_KEYS, NEAREST_KEYS, Costs
+from pagefill.spec.mixed_precision import BLOCK_KEYS, FIRST_KEYS, NEAREST_KEYS, Costs
 from pagefill.spec.options import DEFAULTS
 from pagefill.spec.problem import Operands
 from plans import records
@@ -20,7 +20,7 @@ CASE = Case(requests=((1, 5000), (300, 4400), (0, 9), (40, 40), (293, 4300)), q_
 
 @pytest.fixture(autouse=True)
 def low_costs(monkeypatch):
-    monkeypatch.setitem(COSTS, CASE.head_size, Costs(1024, 2048))
+    monkeypatch.setattr("pagefill.spec.mixed_precision.COSTS", Costs(1024, 2048))
 
 
 def planned(call, near_tile, distant_rows):

@@ -16,9 +16,10 @@ from pagefill.planner.layout import Distant, PlanNotes
 from pagefill.planner.scheduler import Scheduler
 from pagefill.runtime.gather_path import gathered_problem
 from pagefill.runtime.gather_room import divided
+from pagefill.spec import mixed_precision
 from pagefill.spec.batch_state import Stream
 from pagefill.spec.cache import VECTOR_BYTES
-from pagefill.spec.mixed_precision import BLOCK_KEYS, COSTS, FIRST_KEYS, MAX_COPY_BYTES, max_distant_keys
+from pagefill.spec.mixed_precision import BLOCK_KEYS, FIRST_KEYS, MAX_COPY_BYTES, max_distant_keys
 from pagefill.spec.options import Features, score_factor
 from pagefill.spec.problem import Operands, Packing, Problem
 from pagefill.spec.table import Table
@@ -45,7 +46,7 @@ class MixedPlanner(NamedTuple):
         keys, rows = math.lcm(near.tile_keys, BLOCK_KEYS), math.lcm(near.tile_rows, distant.tile_rows)
         first_key = -(-FIRST_KEYS // near.tile_keys) * near.tile_keys
         capacity = max(max_distant_keys(self.problem, table, tokens) // keys, 1) * keys
-        division = Distant(False, first_key, keys, rows, capacity, *COSTS[self.problem.cache.head_size])
+        division = Distant(False, first_key, keys, rows, capacity, *mixed_precision.COSTS)
         planners = near._replace(distant=division), distant._replace(distant=division._replace(takes=True))
         makers = [planner.prepare(table, tokens) for planner in planners]
         sizes = [planner.size(table, tokens) for planner in planners]

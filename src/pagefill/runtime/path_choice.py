@@ -17,8 +17,9 @@ from pagefill.runtime.gather_path import (
     scratch_shapes,
 )
 from pagefill.runtime.gather_room import MAX_GATHER_BYTES, sizes_of
+from pagefill.spec import mixed_precision
 from pagefill.spec.batch_state import Route
-from pagefill.spec.mixed_precision import COSTS, max_distant_keys, why_exact
+from pagefill.spec.mixed_precision import max_distant_keys, why_exact
 from pagefill.spec.problem import Packing, Problem
 from pagefill.spec.table import Table
 
@@ -114,7 +115,7 @@ def _may_quantise(problem: Problem, table: Table, tokens: int, gathers: bool) ->
     """A batch that would gain from a gather gives that up only if its requests are long on average."""
     if problem.device.type == "meta":
         return recording.required().quantises
-    least = COSTS[problem.cache.head_size].row * table.requests + tokens // 2 if gathers else 1
+    least = mixed_precision.COSTS.row * table.requests + tokens // 2 if gathers else 1
     return max_distant_keys(problem, table, tokens) > 0 and (table.max_kv_tokens or least) >= least
 
 

@@ -24,8 +24,8 @@ class Costs(NamedTuple):
     """Quantising a row, and attending twice, cost what it saves on so many keys."""
 
 
-COSTS = dict.fromkeys((64, 128, 256), Costs(2560, 6144))
-"""By head size, from `pagefill bench break-even`."""
+COSTS = Costs(2560, 6144)
+"""From `pagefill bench break-even`."""
 
 MAX_COPY_BYTES = 3 * 2**28
 """Of quantised keys and values. Those that do not fit are taken in 16 bits."""
@@ -38,7 +38,7 @@ def why_exact(problem: Problem) -> str | None:
     cache, others = problem.cache, sorted(switches_on(problem.features).keys() - _SWITCHES)
     reasons = {
         "it is for 16-bit caches": cache.dtype not in (torch.bfloat16, torch.float16),
-        "it is for head sizes 64, 128 and 256": cache.head_size not in COSTS,
+        "it is for head sizes 64, 128 and 256": cache.head_size not in (64, 128, 256),
         "K and V have different head sizes": cache.value_size != cache.head_size,
         f"it does not go with {problem.rule}": problem.rule != "none",
         f"it does not go with {' or '.join(others)}": others,
@@ -50,11 +50,11 @@ def max_distant_keys(problem: Problem, table: Table, tokens: int) -> int:
     """A bound on the batch's, from its shapes; 0 if no request of it seems long enough."""
     cache, entries = problem.cache, table.entries
     longest = cache.slots if entries is None else entries.shape[-1] * table.keys_per_entry(cache.page_size)
-    costs, rows = COSTS[cache.head_size], (tokens - table.requests + 1) * problem.group  # the others have one
-    total = longest * min(table.requests, rows // costs.key)
+    rows = (tokens - table.requests + 1) * problem.group  # the others have one
+    total = longest * min(table.requests, rows // COSTS.key)
     if table.max_kv_tokens is not None:
         total = min(total, table.max_kv_tokens)
     keys = min(longest, total)
-    if keys <= 0 or costs.key * keys + costs.row * rows >= rows * keys:
+    if keys <= 0 or COSTS.key * keys + COSTS.row * rows >= rows * keys:
         return 0
     return min(total, MAX_COPY_BYTES // (2 * cache.heads * cache.head_size))
