@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 
 ON_CPU = {
     "attention_backend": "pagefill",
@@ -19,6 +20,18 @@ ON_CPU = {
 }
 
 torch.cuda.synchronize = lambda *_: None  # DeepSeek's draft model calls it on any device
+rotated = RotaryEmbedding.forward_native
+
+
+def rotate(self, positions, q, k, *others, **keywords):
+    """As the compiled operator does. Llama 4 drops the result, and an idle rank has no tokens."""
+    if len(positions):
+        for old, new in zip((q, k), rotated(self, positions, q, k, *others, **keywords), strict=True):
+            old.copy_(new)
+    return q, k
+
+
+RotaryEmbedding.forward_native = rotate
 
 if os.environ.get("FROZEN_DRAFT"):  # SGLang's processes all run this
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -29,20 +42,6 @@ if os.environ.get("FROZEN_DRAFT"):  # SGLang's processes all run this
         lambda forward, worker, batch, pp_proxy_tensors: forward(worker, batch),
         HookType.AROUND,
     )
-
-if os.environ.get("ROTARY_IN_PLACE"):
-    from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
-
-    rotated = RotaryEmbedding.forward_native
-
-    def rotate(self, positions, q, k, *others, **keywords):
-        """As the compiled operator does. Llama 4 drops the result, and an idle rank has no tokens."""
-        if len(positions):
-            for old, new in zip((q, k), rotated(self, positions, q, k, *others, **keywords), strict=True):
-                old.copy_(new)
-        return q, k
-
-    RotaryEmbedding.forward_native = rotate
 
 if os.environ.get("INDEXER"):
     import sglang_indexer

@@ -14,7 +14,6 @@ from vllm_latent import deepseek_v3, deepseek_v32
 CHUNKED = {"context_length": 256, "chunked_prefill_size": 32, "max_running_requests": 4}
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 DATA_PARALLEL = {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 8}
-IN_PLACE = {"ROTARY_IN_PLACE": "1"}
 
 
 def test_chunks_and_a_cached_prefix(tmp_path):
@@ -50,7 +49,6 @@ def test_families(tmp_path, family):
         "sglang",
         tmp_path,
         *getattr(sglang_models, family)(tmp_path),
-        variables=IN_PLACE if family == "llama_4" else None,
         **CHUNKED,
         page_size=4,
         log_level="info",
@@ -151,7 +149,7 @@ def test_an_idle_data_parallel_rank(tmp_path):
     """Rank 1 gets no prompt, and goes through every kind of step."""
     case, drafts = sglang_drafts.deepseek_mtp(tmp_path, deepseek_v3, **YARN)
     settings = LATENT | drafts | sglang_drafts.TREE | DATA_PARALLEL
-    check("sglang", tmp_path, *case, variables=TWO_RANKS | IN_PLACE, **settings, rank=0)
+    check("sglang", tmp_path, *case, variables=TWO_RANKS, **settings, rank=0)
 
 
 def test_sparse_mla(tmp_path):
