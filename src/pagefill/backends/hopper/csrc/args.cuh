@@ -1,12 +1,11 @@
 // The kernel's one argument. backends/gpu.py declares its fields and fills them. Strides are in bytes.
 #pragma once
-#include "plan.cuh"
-#include "ptx.cuh"
+#include "smem.cuh"
 
 struct Args : Arguments {
-  DEVICE const Plan& plan() const { return *reinterpret_cast<const Plan*>(Arguments::plan); }
-  DEVICE Counters& counters() const { return reinterpret_cast<Plan*>(Arguments::plan)->counters; }
-  DEVICE int items() const { return __ldg(&plan().records) * kv_heads; }
+  DEVICE Plan plan() const { return {reinterpret_cast<const int*>(Arguments::plan), header()}; }
+  DEVICE Counters& counters() const { return reinterpret_cast<Header*>(Arguments::plan)->counters; }
+  DEVICE int items() const { return header().records * kv_heads; }
   DEVICE int busy_blocks() const { return min(items(), int(gridDim.x)); }  // the others have no item
   DEVICE u32 partial_index(u32 partial_row, u32 head) const { return partial_row * kv_heads + head; }
   DEVICE Row with_token(Row row, const Item& item) const {

@@ -2,6 +2,7 @@
 // A producer warpgroup takes work items from the plan's queue and loads their tiles, and consumer warpgroups run
 // a main loop over them. docs/hopper.md draws the pipeline.
 #include "mainloop_16bit.cuh"
+#include "mainloop_few_rows.cuh"
 #include "mainloop_fp8.cuh"
 #include "mainloop_wide.cuh"
 #include "merge.cuh"
@@ -17,7 +18,8 @@ DEVICE void consume(const Args& a, ConsumerId id) {
     if (mainloop.has_rows()) {
       mainloop.run(iter);
     } else {
-      mainloop.skip_item(iter);
+      if (mainloop.has_few_rows()) MainloopFewRows(mainloop).run(iter);
+      else mainloop.skip_item(iter);
       iter = mainloop.next_item();
     }
   }
@@ -30,7 +32,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   }
   // The kernel before may still be running. The plan and the table are older than it, and can be read already.
   allow_next_kernel();
-  if (uniform(threadIdx.x / 32) == 0) load_item(a, 0, first_item(a));
+  if (uniform(threadIdx.x / 32) == 0) {
+    copy_header(a);
+    load_item(a, 0, first_item(a));
+  }
   init_shared();
   if (uniform(item_slot(0).steps) == 0) return;
 
@@ -38,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   if (warpgroup == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
     produce(a);
-    const bool counts = threadIdx.x == 0 && !has_merges(a);
+    const bool counts = !has_merges(a) && threadIdx.x == 0;
     reset_if_last(counts, a, count_block(counts, a), a.busy_blocks());
   } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
     shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
@@ -46,9 +51,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     prefetch(a, item_slot(0), ConsumerId{warpgroup - 1});
+    if (QueryRing queries; warpgroup == 1) load_queries<true>(a, item_slot(0), queries);  // while the producer loads K
     wait_for_previous_kernel();
-    if (QueryRing queries; warpgroup == 1) load_queries(a, item_slot(0), queries);  // while the producer loads K
-    if (has_merges(a)) note_start(a);
+    if (warpgroup == 2 && has_merges(a)) note_start(a);
     consume(a, ConsumerId{warpgroup - 1});
     if (has_merges(a)) merge_parts(a);
   }

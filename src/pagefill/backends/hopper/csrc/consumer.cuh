@@ -1,4 +1,4 @@
-// What a consumer warpgroup holds, and the steps that the three main loops share.
+// What a consumer warpgroup holds, and the steps that the main loops share.
 #pragma once
 #include "epilogue.cuh"
 #include "gemm.cuh"
@@ -26,11 +26,16 @@ struct Consumer {
 
   // Waits for the next item and its queries.
   DEVICE TileIterator next_item() {
-    queries.receive(id);
+    queries.ring.wait_full();
     item_index++;
+    queries.receive(has_few_rows() ? 0 : id.first_row() + warp() * 16);
     return TileIterator(item());
   }
-  DEVICE bool has_rows() const { return SHARES_ROWS || uniform(item().real_rows()) > int(id.first_row()); }
+  DEVICE bool has_few_rows() const { return FEW_ROWS_LOOP && uniform(item().real_rows()) <= ConsumerWarp::ROWS; }
+  // For this warpgroup's wgmmas.
+  DEVICE bool has_rows() const {
+    return SHARES_ROWS || uniform(item().real_rows()) > max(int(id.first_row()), FEW_ROWS_LOOP * ConsumerWarp::ROWS);
+  }
   DEVICE void begin_item() {
     scores.begin_item(a, item(), id);
     softmax = {};
@@ -57,18 +62,19 @@ struct Consumer {
 
   // S = mask(options(S))
   template <int N>
-  DEVICE void modify_scores(float (&s)[N], const TileIterator& iter, bool unmasked) const {
+  DEVICE void modify_scores(float (&s)[N], const TileIterator& iter, bool unmasked, auto who) const {
+    const u32 first_key = iter.first_key() + who.first_key(), of_keys = metadata.tile() + who.first_key() * 4;
     if constexpr (HAS_METADATA) metadata.wait_full();
-    scores.apply(a, s, iter.first_key(), metadata.tile());
-    if constexpr (KEY_INDICES) mask_columns(s, metadata.tile() + KeyMetadata::SEEN);
-    else if (!INT8_QK && !unmasked) apply_mask(a, s, item(), id, iter.first_key());
+    scores.apply(a, s, first_key, of_keys);
+    if constexpr (KEY_INDICES) mask_columns(s, of_keys + KeyMetadata::SEEN);
+    else if (!INT8_QK && !unmasked) apply_mask(a, s, item(), who, first_key);
   }
 
   // Rounds P from fp32 into `p`, with any scales of V. Returns this thread's share of the tile's row sum.
-  template <int N>
-  DEVICE PerRow round_p(PFragment& p, float (&p_fp32)[N]) const {
+  template <int WORDS, int N>
+  DEVICE PerRow round_p(u32 (&p)[WORDS], float (&p_fp32)[N], auto who) const {
     const PerRow tile_sum = thread_sum(p_fp32);
-    if constexpr (V_SCALE_PER_KEY) scale_columns(p_fp32, metadata.tile() + KeyMetadata::V_SCALES);
+    if constexpr (V_SCALE_PER_KEY) scale_columns(p_fp32, metadata.tile() + KeyMetadata::V_SCALES + who.first_key() * 4);
     pack_p(p, p_fp32);
     return tile_sum;
   }

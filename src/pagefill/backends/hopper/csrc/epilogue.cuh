@@ -4,12 +4,12 @@
 #include "softmax.cuh"
 
 // Stores the thread's row r of O, times `norm`, into the row that starts at `to`.
-template <Type TYPE>
-DEVICE void store_row(bool wanted, char* to, const OutputFragment& o, int r, float norm, ConsumerId id) {
+template <Type TYPE, int N>
+DEVICE void store_row(bool wanted, char* to, const float (&o)[N], int r, float norm, auto id) {
   const u32 odd = lane() % 2;
   const u32 own = id.first_column() + (TYPE == FLOAT32 ? my_column() : odd * 8 + lane() % 4 / 2 * 4);
   to += own * bytes_of(TYPE);
-  UNROLL for (int i = 2 * r; i < OWN_WIDTH / 2; i += TYPE == FLOAT32 ? 4 : 8) {
+  UNROLL for (int i = 2 * r; i < N; i += TYPE == FLOAT32 ? 4 : 8) {
     if (column_of(i) >= VALUE_SIZE) break;
     const bool inside = wanted && (VALUE_SIZE == VALUE_WIDTH || own + column_of(i) < VALUE_SIZE);
     char* at = to + column_of(i) * bytes_of(TYPE);
@@ -45,8 +45,10 @@ DEVICE void add_distant_keys(const Args& a, const Item& item, ConsumerId id, Out
 }
 
 // out = O / row_sum, and lse = row_max + log(row_sum). Leaves O zero, for the next item.
-DEVICE void epilogue(const Args& a, const Item& item, ConsumerId id, OutputFragment& o, Softmax softmax) {
-  if (MIXED_PRECISION && uniform(item.gap > 0 && item.first_step == 0)) add_distant_keys(a, item, id, o, softmax);
+template <int N>
+DEVICE void epilogue(const Args& a, const Item& item, auto id, float (&o)[N], Softmax softmax) {
+  if constexpr (MIXED_PRECISION && N == OWN_WIDTH / 2)
+    if (uniform(item.gap > 0 && item.first_step == 0)) add_distant_keys(a, item, id, o, softmax);
   const int partial = uniform(item.partial);
   const bool keeps_lse = lane() % 4 == 0 && id.first_column() == 0;
   UNROLL for (int r = 0; r < 2; r++) {

@@ -28,7 +28,18 @@ struct ConsumerId {
 
   DEVICE u32 first_row() const { return SHARES_ROWS ? 0 : index * 64; }
   DEVICE u32 first_column() const { return SHARES_ROWS ? index * OWN_WIDTH : 0; }
+  DEVICE u32 first_key() const { return 0; }  // within a tile
   DEVICE u32 row(int r) const { return first_row() + warp() * 16 + lane() / 4 + 8 * r; }
+};
+
+// The same in mainloop_few_rows.cuh, where all the consumers' warps have the same rows.
+struct ConsumerWarp {
+  static constexpr int ROWS = 16, WIDTH = round_up(ceil_div(VALUE_WIDTH, 4 * CONSUMERS), 16);
+  int index;
+
+  DEVICE u32 first_column() const { return index * WIDTH; }
+  DEVICE u32 first_key() const { return index * 16; }
+  DEVICE u32 row(int r) const { return lane() / 4 + 8 * r; }
 };
 
 DEVICE float quad_sum(float x) {
@@ -94,10 +105,10 @@ DEVICE void mask_columns(float (&s)[N], u32 seen_keys) {
 constexpr int fp8_source(int i, int j) { return i / 2 * 8 + i % 2 * 2 + j / 2 * 4 + j % 2; }
 
 // Rounds P to the A operand of P V. Keys past those of `s` get 0.
-template <int N>
-DEVICE void pack_p(PFragment& p, const float (&s)[N]) {
-  const u32 zero = N < TILE_KEYS / 2 ? fresh(0) : 0;  // ptxas would write a plain one while a wgmma reads `p`
-  UNROLL for (int i = 0; i < 4 * PV_STEPS; i++) {
+template <int WORDS, int N>
+DEVICE void pack_p(u32 (&p)[WORDS], const float (&s)[N]) {
+  const u32 zero = N < 2 * WORDS ? fresh(0) : 0;  // ptxas would write a plain one while a wgmma reads `p`
+  UNROLL for (int i = 0; i < WORDS; i++) {
     if constexpr (FP8_MMA) {
       p[i] = pack_e4m3(s[fp8_source(i, 0)], s[fp8_source(i, 1)], s[fp8_source(i, 2)], s[fp8_source(i, 3)]);
     } else {

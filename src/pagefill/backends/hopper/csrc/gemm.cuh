@@ -1,4 +1,4 @@
-// The two matrix products. These functions only issue one: `wgmma_wait` comes before any use of the result.
+// The two matrix products. A warpgroup only issues one: `wgmma_wait` comes before any use of the result.
 #pragma once
 #include "fragments.cuh"
 #include "smem.cuh"
@@ -9,12 +9,14 @@ struct Queries {
   QueryRing ring;
   u32 held[Q_IN_REGISTERS ? 4 * QK_STEPS : 1];
 
-  DEVICE void receive(ConsumerId id) {
-    ring.wait_full();
+  DEVICE uint4 load(u32 first_row, int depth) const {
+    return load_matrices(ring.tile() + QueryTile::at(first_row + lane() % 16, 2 * depth + lane() / 16));
+  }
+  // Once the ring is full. The warp's rows start at `first_row`.
+  DEVICE void receive(u32 first_row) {
     if constexpr (Q_IN_REGISTERS) {
-      const u32 row = id.first_row() + warp() * 16 + lane() % 16;
       UNROLL for (int i = 0; i < QK_STEPS; i++) {
-        const uint4 m = load_matrices(ring.tile() + QueryTile::at(row, 2 * i + lane() / 16));
+        const uint4 m = load(first_row, i);
         held[4 * i] = m.x, held[4 * i + 1] = m.y, held[4 * i + 2] = m.z, held[4 * i + 3] = m.w;
       }
       __syncwarp();
@@ -58,4 +60,43 @@ DEVICE void issue_pv(float (&o)[N], const PFragment& p, u32 values, u32 first_co
     }
   }
   wgmma_commit();
+}
+
+// D += A B for one warp, where B is two chunks of 16 rows of a tile. A row is a column of D.
+template <class Tile>
+DEVICE void warp_multiply(float* d, uint4 a, u32 tile, u32 row, u32 depth) {
+  const uint4 b = load_matrices(tile + Tile::at(row + lane() / 16 * 8 + lane() % 8, 2 * depth + lane() / 8 % 2));
+  mma<Q_TYPE>(d, a, b.x, b.y);
+  mma<Q_TYPE>(d + 4, a, b.z, b.w);
+}
+
+// S = Q K^T for the warp's keys. Here and below, two sums halve the chain of dependent instructions.
+DEVICE void warp_qk(float (&s)[8], const Queries& q, u32 keys, ConsumerWarp id) {
+  float sums[2][8] = {};
+  UNROLL for (int i = 0; i < QK_STEPS; i++) {
+    const u32* held = q.held + 4 * i;
+    const uint4 a = Q_IN_REGISTERS ? uint4{held[0], held[1], held[2], held[3]} : q.load(0, i);
+    warp_multiply<KeyTile>(sums[i % 2], a, keys, id.first_key(), i);
+  }
+  UNROLL for (int i = 0; i < 8; i++) s[i] = sums[0][i] + sums[1][i];
+}
+
+// O += P V for the warp's columns.
+template <int N, int STEPS>
+DEVICE void warp_pv(float (&o)[N], const uint4 (&p)[STEPS], u32 values, ConsumerWarp id) {
+  float odd[N] = {};
+  UNROLL for (int i = 0; i < STEPS; i++) {
+    UNROLL for (int at = 0; at < N; at += 8) {
+      float* d = (i % 2 ? odd : o) + at;
+      const u32 column = id.first_column() + 2 * at;
+      if constexpr (VALUES_BY_CHANNEL) {
+        warp_multiply<ValueTile>(d, p[i], values, column, i);
+      } else {
+        const uint4 b = load_matrices_transposed(values + ValueTile::at(16 * i + lane() % 16, column / 8 + lane() / 16));
+        mma<Q_TYPE>(d, p[i], b.x, b.y);
+        mma<Q_TYPE>(d + 4, p[i], b.z, b.w);
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < N; i++) o[i] += odd[i];
 }

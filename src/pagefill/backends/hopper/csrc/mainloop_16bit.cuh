@@ -25,7 +25,7 @@ struct Mainloop16Bit : Consumer {
     const PerRow sum_so_far = thread_sum<DURING_PV>(s);
     wait_for_pv(fminf(sum_so_far[0], sum_so_far[1]));
     exponentiate<DURING_PV>(s, multiplier, row_max);
-    return round_p(p, s);
+    return round_p(p, s, id);
   }
 
   // Any tile, or only its first KEYS if no row here sees the others. Returns O's correction.
@@ -47,7 +47,7 @@ struct Mainloop16Bit : Consumer {
   template <bool PV_PENDING, int N>
   DEVICE PerRow online_softmax(float (&s)[N], TileIterator& iter, bool known_unmasked = false) {
     release_keys(iter.at_last());
-    modify_scores(s, iter, known_unmasked || iter.unmasked());
+    modify_scores(s, iter, known_unmasked || iter.unmasked(), id);
     const PerRow tile_max = scaled_max(s, scores.multiplier(a));
     const PerRow correction = softmax.update_max(tile_max);
     p_all_seen = iter.all_seen();
@@ -97,7 +97,7 @@ struct Mainloop16Bit : Consumer {
 
       // Meanwhile, P(j) = 2^(S(j) - row_max).
       wgmma_wait<1>(s);
-      modify_scores(s, iter, true);
+      modify_scores(s, iter, true, id);
       held_keys = keys;
       keys.advance();
       iter.step++;

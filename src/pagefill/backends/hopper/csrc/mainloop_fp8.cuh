@@ -46,7 +46,7 @@ struct MainloopFp8 : Consumer {
     fence_cp_async<CONVERTS_KEYS>(all_seen);
     multiply_qk(s);
     release_keys(last_tile);
-    modify_scores(s, iter, INTERIOR || iter.unmasked());
+    modify_scores(s, iter, INTERIOR || iter.unmasked(), id);
 
     // P = 2^(S - tile_max)
     take_turn(false);

@@ -44,7 +44,7 @@ struct MainloopWide : Consumer {
     PerRow multiplier = scores.multiplier(a), row_max = softmax.row_max;
     bound_rounding(multiplier, row_max);
     exponentiate(p_fp32, multiplier, row_max);
-    return round_p(p, p_fp32);
+    return round_p(p, p_fp32, id);
   }
 
   // Takes a maximum only if P overflows without one, as it always would with ALiBi.
@@ -74,7 +74,7 @@ struct MainloopWide : Consumer {
       release_keys(iter.at_last());
 
       // P = 2^(S - row_max)
-      modify_scores(s, iter, iter.unmasked());
+      modify_scores(s, iter, iter.unmasked(), id);
       const PerRow correction = online_softmax(s);
       release_metadata();
 

@@ -24,10 +24,10 @@ struct Arrivals {
 };
 
 DEVICE bool is_first_consumer_thread() { return threadIdx.x == 128; }
-DEVICE bool has_merges(const Args& a) { return !INVARIANT && __ldg(&a.plan().partial_rows) > 0; }
+DEVICE bool has_merges(const Args& a) { return !INVARIANT && uniform(header().partial_rows) > 0; }
 
 DEVICE void note_start(const Args& a) {
-  const Arrivals before{atomic_increment_if(is_first_consumer_thread(), &a.counters().arrivals)};
+  const Arrivals before{atomic_increment_if(thread() == 0, &a.counters().arrivals)};
   if (before.started() == a.busy_blocks() - 1 && before.finished() > 0)
     atomicAdd(&a.counters().arrivals, before.finished() * Arrivals::EARLY);
   __syncwarp();
@@ -40,7 +40,7 @@ struct MergeShare {
 
 DEVICE MergeShare note_finish(const Args& a) {
   constexpr int ROWS_PER_BLOCK = ceil_div(16384, 4 * VALUE_SIZE);  // which it reads in about the time of a latency
-  const int busy = a.busy_blocks(), wanted = (__ldg(&a.plan().partial_rows) * a.kv_heads - 1) / ROWS_PER_BLOCK + 1;
+  const int busy = a.busy_blocks(), wanted = (header().partial_rows * a.kv_heads - 1) / ROWS_PER_BLOCK + 1;
   Arrivals arrivals{add_acquire_release(&a.counters().arrivals, Arrivals::FINISHED)};
   const int index = busy - 1 - arrivals.finished();
   if (arrivals.started() < busy || index >= wanted) return {};
@@ -58,7 +58,7 @@ struct Merges {
   const u32* sources;
 
   DEVICE explicit Merges(const Plan& plan)
-      : tiles(plan.merges), tile_rows(tiles * plan.merge_rows), rows(tile_rows + plan.row_merges),
+      : tiles(header().merges), tile_rows(tiles * header().merge_rows), rows(tile_rows + header().row_merges),
         all(&plan.merge(0)), copies(&in_shared<Merge>(fresh(QueryRing().tile()))), sources(plan.sources()) {}
 
   DEVICE void copy_first(u32 number) const {

@@ -3,15 +3,18 @@
 #include "config.cuh"
 #include "structs.cuh"
 
-struct Plan : Header {
-  template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(&records + word); }
-  DEVICE const Record& record(int index) const { return reinterpret_cast<const Record*>(this + 1)[index]; }
-  DEVICE const Merge& merge(int index) const { return at<Merge>(merges_at)[index]; }
-  DEVICE const u32* listed_token(u32 place) const { return at<u32>(__ldg(&listed_at) + place * (sizeof(Listed) / 4)); }
-  DEVICE const u32* sources() const { return at<u32>(sources_at); }
-  DEVICE const RowMask& row_mask(int token) const { return at<RowMask>(row_masks_at)[token]; }
-  DEVICE const u32* faults(int request) const { return at<u32>(faults_at) + request * shares; }
-  DEVICE const u32* bits() const { return at<u32>(bits_at); }
+struct Plan {
+  const int* words;
+  const Header& header;  // the copy
+
+  template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(words + word); }
+  DEVICE const Record& record(int index) const { return at<Record>(sizeof(Header) / 4)[index]; }
+  DEVICE const Merge& merge(int index) const { return at<Merge>(header.merges_at)[index]; }
+  DEVICE const u32* listed_token(u32 place) const { return at<u32>(header.listed_at + place * (sizeof(Listed) / 4)); }
+  DEVICE const u32* sources() const { return at<u32>(header.sources_at); }
+  DEVICE const RowMask& row_mask(int token) const { return at<RowMask>(header.row_masks_at)[token]; }
+  DEVICE const u32* faults(int request) const { return at<u32>(header.faults_at) + request * header.shares; }
+  DEVICE const u32* bits() const { return at<u32>(header.bits_at); }
 };
 
 // A record for one KV head. One with no steps ends a block's work.

@@ -3,6 +3,7 @@
 #include "kv_loader.cuh"
 #include "queue.cuh"
 
+template <bool FIRST_ITEM = false>
 DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
   constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
   using Rows = WarpRows<ROWS, 8>;
@@ -11,6 +12,7 @@ DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
     const Row row = a.with_token(Row(item, item.head, first + Rows::mine()), item);
     const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
     const u32 tile = ring.tile() + QueryTile::at(first, 0);
+    if constexpr (FIRST_ITEM) wait_for_previous_kernel_after(offset);
     copy_rows<QueryTile, Rows, (Q_SPLIT ? Q_SPLIT : HEAD_SIZE) * Q_BYTES>(tile, a.q.data, offset);
     if constexpr (Q_SPLIT) {
       const Numbers& rest = a.options.q_rest;

@@ -70,6 +70,11 @@ DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;
 
 // Until this returns, the kernel before may be running, and whatever it reads or writes must be left alone.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// The same, once x has been computed, which is never 1. Left alone, ptxas waits first.
+DEVICE void wait_for_previous_kernel_after(u32 x) {
+  asm volatile("{.reg .pred never; setp.eq.u32 never, %0, 1; @never st.shared.u32 [%1], %0;}" ::"r"(x), "r"(0) : "memory");
+  wait_for_previous_kernel();
+}
 DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // ---- Global to shared memory: cp.async and TMA ----
@@ -162,10 +167,10 @@ DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
 DEVICE float load_if(bool wanted, const float* from, float otherwise) {
   return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
 }
-// Adds 1 atomically, and returns the count before.
+// Adds 1 atomically, and returns the count before. ptxas would make an `add` a warp's, and wait for it at once.
 DEVICE int atomic_increment_if(bool wanted, int* counter) {
   int before = 0;
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.add.u32 %0, [%2], 1;}"
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%2], 0x7fffffff;}"
                : "+r"(before) : "r"(u32(wanted)), "l"(counter) : "memory");
   return before;
 }
@@ -178,6 +183,21 @@ DEVICE int load_acquire(const int* from) {
   int value;
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
+}
+
+// ---- mma ----
+
+// D += A B for one warp: 16 rows by 8 columns, over a depth of 16.
+template <Type TYPE>
+DEVICE void mma(float* d, uint4 a, u32 b_low, u32 b_high) {
+#define MMA(type)                                                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                       \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                    \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
+  if constexpr (TYPE == BFLOAT16) MMA("bf16");
+  else MMA("f16");
+#undef MMA
 }
 
 // ---- wgmma. The multiplications themselves are in the generated wgmma.cuh. ----

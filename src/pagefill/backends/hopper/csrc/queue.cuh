@@ -4,8 +4,17 @@
 #include "args.cuh"
 #include "smem.cuh"
 
-DEVICE int decode_workers(const Args& a) { return __ldg(&a.plan().decode_workers); }
-DEVICE int decode_items(const Args& a) { return __ldg(&a.plan().decode_records) * a.kv_heads; }
+// One warp does this, before all else.
+DEVICE void copy_header(const Args& a) {
+  const u32* words = a.plan().at<u32>(0);
+  const u32 word = __ldg(words + lane()), fault = __ldg(words + WORD_OF(Header, checker_faults) + lane());
+  if (lane() < HEADER_WORDS) reinterpret_cast<u32*>(&header())[lane()] = word;
+  any_fault() = __any_sync(ALL_LANES, fault);
+  __syncwarp();
+}
+
+DEVICE int decode_workers(const Args& a) { return header().decode_workers; }
+DEVICE int decode_items(const Args& a) { return header().decode_records * a.kv_heads; }
 DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < decode_workers(a); }
 
 // -1 if there is none. Where there is a decode queue, the planner leaves one for every block.
@@ -54,16 +63,16 @@ DEVICE u32 with_faults(const Args& a, u32 word) {
   const bool has_keys = __shfl_sync(ALL_LANES, word, KV_LEN) > 0;
   const bool applies = has_keys & !__shfl_sync(ALL_LANES, word, WORD_OF(Record, is_group));
   const u32* faults = a.plan().faults(__shfl_sync(ALL_LANES, word, WORD_OF(Record, request)));
-  if (!__any_sync(ALL_LANES, load_if(applies && int(lane()) < a.plan().shares, faults + lane(), 0u))) return word;
+  if (!__any_sync(ALL_LANES, load_if(applies && int(lane()) < header().shares, faults + lane(), 0u))) return word;
   return lane() == FLAGGED ? 1 : lane() >= KV_LEN ? 0 : word;
 }
 
 // One warp copies an item's record and KV head to shared memory, a word a lane, as the block's nth item.
 DEVICE void load_item(const Args& a, u32 n, int index) {
   constexpr u32 WORDS = sizeof(Record) / 4;
-  const QueuePlace place(a, index, uniform(__ldg(&a.plan().by_head)));
+  const QueuePlace place(a, index, uniform(header().by_head));
   const u32* words = reinterpret_cast<const u32*>(&a.plan().record(place.record));
   u32 word = load_if(lane() < WORDS && index >= 0, words + lane(), 0u);
-  if (__any_sync(ALL_LANES, __ldg(a.plan().checker_faults + lane()))) word = with_faults(a, word);
+  if (uniform(any_fault())) word = with_faults(a, word);
   reinterpret_cast<u32*>(&item_slot(n))[min(lane(), WORDS)] = lane() < WORDS ? word : place.head;  // it follows the record
 }

@@ -21,7 +21,7 @@ struct Scores {
     return in_shared<float>(shared_base() + FACTORS + (opaque(threadIdx.x) - 128) / 4 * 8 + r * 4);
   }
 
-  DEVICE void begin_item(const Args& a, const Item& item, ConsumerId id) {
+  DEVICE void begin_item(const Args& a, const Item& item, auto id) {
     negative = false;
     UNROLL for (int r = 0; r < 2; r++) {
       const Row row(item, item.head, id.row(r));
@@ -91,7 +91,7 @@ struct Scores {
 
 // Sets the scores of unseen keys to -inf. It selects, since they may be NaN.
 template <int N>
-DEVICE void apply_mask(const Args& a, float (&s)[N], const Item& item, ConsumerId id, int first_key) {
+DEVICE void apply_mask(const Args& a, float (&s)[N], const Item& item, auto id, int first_key) {
   UNROLL for (int r = 0; r < 2; r++) {
     const RowMask row_mask = row_mask_of(a, item, Row(item, 0, id.row(r)));
     const int remaining = row_mask.stop - first_key - int(my_column());
@@ -101,7 +101,7 @@ DEVICE void apply_mask(const Args& a, float (&s)[N], const Item& item, ConsumerI
       if constexpr (RULE == NONE && !WINDOW) {
         s[i] = column_of(i) < remaining ? s[i] : minus_infinity();
       } else {
-        if (column_of(i) % 32 == 0) seen = seen_from<TILE_KEYS>(a, row_mask, first_key + column_of(i)) >> my_column();
+        if (column_of(i) % 32 == 0) seen = seen_from<2 * N>(a, row_mask, first_key + column_of(i)) >> my_column();
         s[i] = seen & 1 << column_of(i) % 32 ? s[i] : minus_infinity();
       }
     }

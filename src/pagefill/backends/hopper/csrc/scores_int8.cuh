@@ -15,7 +15,7 @@ struct Int8Scores {
   // The scales of a quad's two rows, and their offsets. Registers are too few to keep them.
   static DEVICE u32 of_rows() { return shared_base() + FACTORS + (opaque(threadIdx.x) - 128) / 4 * 16; }
 
-  DEVICE void begin_item(const Args& a, const Item& item, ConsumerId id) {
+  DEVICE void begin_item(const Args& a, const Item& item, auto id) {
     UNROLL for (int r = 0; r < 2; r++) {
       const Row row(item, item.head, id.row(r));
       const float2 given = *reinterpret_cast<const float2*>(number_at(a.options.q_scale, 0, row.token, row.q_head));

@@ -86,7 +86,15 @@ constexpr int TILES_LOADED = ITEMS + ITEM_SLOTS * sizeof(Item);
 DEVICE volatile int& tiles_loaded() { return in_shared<int>(shared_base() + TILES_LOADED); }
 
 constexpr int MERGE_SHARE = TILES_LOADED + 4;  // see merge.cuh
-constexpr int FACTORS = round_up(MERGE_SHARE + 8, INT8_QK ? 16 : 4);  // see scores.cuh and scores_int8.cuh
+constexpr int ANY_FAULT = MERGE_SHARE + 8;
+DEVICE int& any_fault() { return in_shared<int>(shared_base() + ANY_FAULT); }
+
+// A copy of the plan's header, as far as its unused words. Waiting for another kernel or block empties L1, after which
+// a read of the header itself would take as long as one of K.
+constexpr int HEADER = ANY_FAULT + 4, HEADER_WORDS = WORD_OF(Header, unused);
+DEVICE Header& header() { return in_shared<Header>(shared_base() + HEADER); }
+
+constexpr int FACTORS = round_up(HEADER + 4 * HEADER_WORDS, INT8_QK ? 16 : 4);  // see scores.cuh and scores_int8.cuh
 constexpr int FACTORS_BYTES = INT8_QK ? TILE_ROWS * 8 : CONSUMERS == 3 ? TILE_ROWS * 4 : 0;
 
 // A quantised tile has one scale, which comes with it in a chunk of its own.
