@@ -38,9 +38,14 @@ struct MergeShare {
   int index, blocks;
 };
 
-DEVICE MergeShare note_finish(const Args& a) {
+// From the plan alone. Fewer may turn up.
+DEVICE int blocks_to_merge(const Args& a) {
   constexpr int ROWS_PER_BLOCK = ceil_div(16384, 4 * VALUE_SIZE);  // which it reads in about the time of a latency
-  const int busy = a.busy_blocks(), wanted = (header().partial_rows * a.kv_heads - 1) / ROWS_PER_BLOCK + 1;
+  return min((header().partial_rows * a.kv_heads - 1) / ROWS_PER_BLOCK + 1, a.busy_blocks());
+}
+
+DEVICE MergeShare note_finish(const Args& a) {
+  const int busy = a.busy_blocks(), wanted = blocks_to_merge(a);
   Arrivals arrivals{add_acquire_release(&a.counters().arrivals, Arrivals::FINISHED)};
   const int index = busy - 1 - arrivals.finished();
   if (arrivals.started() < busy || index >= wanted) return {};
@@ -84,41 +89,44 @@ struct MergedRow {
   }
 };
 
-// A task is CHUNKS chunks of four columns of one row. The loads of BATCH parts are in flight together.
-template <int CHUNKS, int BATCH>
+// A task is CHUNKS chunks of four columns of one row. Its parts are dealt to 2^`log_lanes` lanes, each of which has the
+// loads of BATCH in flight together.
+template <int CHUNKS>
 struct Merger {
-  static constexpr u32 TASKS_PER_ROW = ceil_div(VALUE_SIZE, 4 * CHUNKS);
+  static constexpr u32 BATCH = 4, TASKS_PER_ROW = ceil_div(VALUE_SIZE, 4 * CHUNKS);
   static DEVICE u32 column(u32 task, int chunk) { return (chunk * TASKS_PER_ROW + task % TASKS_PER_ROW) * 4; }
   static DEVICE bool inside(u32 task, int chunk) {
     return VALUE_SIZE % (4 * CHUNKS) == 0 || column(task, chunk) < VALUE_SIZE;
   }
 
   // O = sum(exp(lse_i) O_i) / sum(exp(lse_i)) over the parts i, as an online softmax.
-  static DEVICE void run_task(const Args& a, const Merges& merges, u32 task) {
-    const u32 head = task / TASKS_PER_ROW % a.kv_heads;
+  static DEVICE void run_task(const Args& a, const Merges& merges, u32 task, bool wanted, u32 log_lanes) {
+    const u32 head = task / TASKS_PER_ROW % a.kv_heads, own_part = lane() >> (5 - log_lanes);
     const MergedRow merged(merges, task / TASKS_PER_ROW / a.kv_heads);
-    const Merge& merge = merged.merge;
-    const Row row(merge, head, merged.row_in_tile);
-    if (!row.real) return;
+    const Row row(merged.merge, head, merged.row_in_tile);
+    const u32 parts = wanted && row.real ? merged.merge.parts : 0;
     float row_max = NO_MAX, row_sum = 0, o[CHUNKS][4] = {};
-    ROLLED for (int first = 0; first < merge.parts; first += BATCH) {
+    const auto move_max = [&](float new_max) {
+      const float correction = exp2_fast((row_max - new_max) * LOG2E);
+      row_max = new_max;
+      row_sum *= correction;
+      UNROLL for (auto& chunk : o) UNROLL for (float& element : chunk) element *= correction;
+    };
+    ROLLED for (u32 first = own_part; first < parts; first += BATCH << log_lanes) {
       float lse[BATCH], new_max = row_max;
       float4 partial[BATCH][CHUNKS] = {};
       u32 rows[BATCH];
-      UNROLL for (int i = 0; i < BATCH; i++) rows[i] = merged.partial_row(merges, first + i);
+      UNROLL for (int i = 0; i < BATCH; i++) rows[i] = merged.partial_row(merges, first + (i << log_lanes));
       UNROLL for (int i = 0; i < BATCH; i++) {
         const i64 index = a.partial_index(rows[i], head);
-        const bool exists = first + i < merge.parts;
+        const bool exists = first + (i << log_lanes) < parts;
         lse[i] = exists ? __ldcg(a.partial_lse + index) : minus_infinity();
         UNROLL for (int c = 0; c < CHUNKS; c++)
           if (exists && inside(task, c))
             partial[i][c] = __ldcg(reinterpret_cast<const float4*>(a.partial_out + index * VALUE_SIZE + column(task, c)));
       }
       UNROLL for (int i = 0; i < BATCH; i++) new_max = fmaxf(new_max, lse[i]);
-      const float correction = exp2_fast((row_max - new_max) * LOG2E);
-      row_max = new_max;
-      row_sum *= correction;
-      UNROLL for (auto& chunk : o) UNROLL for (float& element : chunk) element *= correction;
+      move_max(new_max);
       UNROLL for (int i = 0; i < BATCH; i++) {
         const float weight = exp2_fast((lse[i] - row_max) * LOG2E);
         row_sum += weight;
@@ -128,6 +136,12 @@ struct Merger {
         }
       }
     }
+    ROLLED for (u32 other = 32 >> log_lanes; other < 32; other *= 2) {
+      move_max(fmaxf(row_max, __shfl_xor_sync(ALL_LANES, row_max, other)));
+      row_sum += __shfl_xor_sync(ALL_LANES, row_sum, other);
+      UNROLL for (auto& chunk : o) UNROLL for (float& element : chunk) element += __shfl_xor_sync(ALL_LANES, element, other);
+    }
+    if (own_part >= min(parts, 1)) return;
     const float norm = row_sum == 0 ? 0 : reciprocal(row_sum);
     UNROLL for (int c = 0; c < CHUNKS; c++)
       if (inside(task, c)) store_four(a.out.data + offset_of(a.out, row) + column(task, c) * bytes_of(OUT_TYPE), o[c], norm);
@@ -144,16 +158,22 @@ struct Merger {
   }
 
   // Warps are dealt across blocks, so that few rows still spread wide.
-  static DEVICE void run(const Args& a, const Merges& merges, u32 rows, MergeShare share) {
-    u32 task = ((threadIdx.x - 128) / 32 * share.blocks + share.index) * 32 + lane();
-    ROLLED for (; task < rows * TASKS_PER_ROW; task += share.blocks * 128 * CONSUMERS) run_task(a, merges, task);
+  static DEVICE void run(const Args& a, const Merges& merges, u32 rows, MergeShare share, u32 log_lanes) {
+    const u32 tasks = rows * TASKS_PER_ROW, of_warp = 32 >> log_lanes;
+    u32 first = (uniform(threadIdx.x / 32 - 4) * share.blocks + share.index) * of_warp;
+    ROLLED for (; first < tasks; first += share.blocks * 4 * CONSUMERS * of_warp) {
+      const u32 task = first + (lane() & of_warp - 1);
+      run_task(a, merges, min(task, tasks - 1), task < tasks, log_lanes);
+    }
   }
 };
 
 // Run by a block's consumers after its last item. Few rows have many parts, and many rows few.
 DEVICE void merge_parts(const Args& a) {
   const Merges merges(a.plan());
-  const u32 rows = merges.rows * a.kv_heads;
+  const u32 rows = merges.rows * a.kv_heads, chunks = rows * (VALUE_SIZE / 4);
+  const u32 threads = blocks_to_merge(a) * 128 * CONSUMERS;
+  const u32 log_lanes = (chunks <= threads / 2) + (chunks <= threads / 4) + (chunks <= threads / 8);
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
   merges.copy_first(threadIdx.x - 256);
   if (is_first_consumer_thread()) in_shared<MergeShare>(shared_base() + MERGE_SHARE) = note_finish(a);
@@ -163,7 +183,7 @@ DEVICE void merge_parts(const Args& a) {
 
   const bool counts = threadIdx.x == 128 * CONSUMERS + 127;  // whose warp is the last to get a task
   const int blocks_before = count_block(counts, a);
-  if (rows * (VALUE_SIZE / 4) <= share.blocks * 128 * CONSUMERS) Merger<1, 16>::run(a, merges, rows, share);
-  else Merger<4, 4>::run(a, merges, rows, share);
+  if (chunks <= threads) Merger<1>::run(a, merges, rows, share, log_lanes);
+  else Merger<4>::run(a, merges, rows, share, 0);
   reset_if_last(counts, a, blocks_before, share.blocks);
 }
