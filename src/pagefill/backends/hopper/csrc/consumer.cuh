@@ -34,7 +34,7 @@ struct Consumer {
   DEVICE bool has_few_rows() const { return FEW_ROWS_LOOP && uniform(item().real_rows()) <= ConsumerWarp::ROWS; }
   // For this warpgroup's wgmmas.
   DEVICE bool has_rows() const {
-    return SHARES_ROWS || uniform(item().real_rows()) > max(int(id.first_row()), FEW_ROWS_LOOP * ConsumerWarp::ROWS);
+    return !has_few_rows() && (SHARES_ROWS || uniform(item().real_rows()) > int(id.first_row()));
   }
   DEVICE void begin_item() {
     scores.begin_item(a, item(), id);
