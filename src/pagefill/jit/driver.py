@@ -63,7 +63,7 @@ class Function:
         pdl: bool,
     ) -> None:
         self._device, self._lock, self._launch = device, threading.Lock(), _library().cuLaunchKernelEx
-        module, self._handle, self._pdl = c_void_p(), c_void_p(), pdl
+        module, self._handle = c_void_p(), c_void_p()
         _bind_context(device)
         _call("cuModuleLoadData", byref(module), cubin)
         _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
@@ -78,16 +78,11 @@ class Function:
         offsets = [*offsets, *[holder.zeros.offset] * _SPARE_PARAMETERS]
         self._parameters = (c_void_p * len(offsets))(*(ctypes.addressof(self._held) + at for at in offsets))
 
-    def __call__(
-        self, blocks: int, arguments: Struct, may_overlap: bool = True, stream: int | None = None
-    ) -> None:
-        """The function's device must be PyTorch's current one, and `stream` its current stream, if given.
-
-        Without `may_overlap`, it forgoes `pdl`.
-        """
+    def __call__(self, blocks: int, arguments: Struct, stream: int | None = None) -> None:
+        """The function's device must be PyTorch's current one, and `stream` its current stream, if given."""
         config = self._config
         with self._lock:
-            config.attribute_count, config.blocks = self._pdl and may_overlap, blocks
+            config.blocks = blocks
             config.stream = torch._C._cuda_getCurrentRawStream(self._device) if stream is None else stream
             self._held.arguments = arguments
             if self._launch(self._config_at, self._handle, self._parameters, None):

@@ -33,7 +33,7 @@ class MapSteps(Struct):
 _MAPS = dict.fromkeys(("k_map", "v_map"), Annotated[Any, ctypes.c_ubyte * 128, "TensorMap"])
 Arguments = make_struct(
     "Arguments",
-    _MAPS | fields(Args) | dict.fromkeys(("k_steps", "v_steps"), MapSteps),
+    _MAPS | fields(Args) | dict.fromkeys(("k_steps", "v_steps"), MapSteps) | {"plan_is_ready": U32},
 )
 
 

@@ -44,7 +44,8 @@ class HopperKernel(GpuKernel):
             return
         if self._function is None:
             self._function = _load(self._build, device)
-        self._function(self.planner.workers, a, plan.is_ready, handle)  # it reads the plan before it waits
+        a.plan_is_ready = plan.is_ready
+        self._function(self.planner.workers, a, handle)
 
 
 @functools.cache

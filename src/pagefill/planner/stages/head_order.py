@@ -26,11 +26,11 @@ def count_by_head(
     heads: tl.tensor,
 ) -> tl.tensor:
     """The first `unsplit` of the `records` are whole. The longest one's request has `request_tiles`."""
-    # The last head's long records start late, so lengths may differ only by what half of that head's own load
-    # can level. With many heads that is little, but sharing is worth more than the 1 / GAIN that it may cost.
-    # Splits were made to fit the workers' loads, which must then move by less than those gain.
-    spread = mean // tl.where(unsplit < records, COST.GAIN, tl.minimum(2 * heads, COST.GAIN))
-    shares = (request_tiles >= SHARING.TILES) | (request_tiles > 1) & (request_tiles * heads >= SHARING.ITEMS)
-    candidates = tl.where(shares, unsplit, 0)
-    count, _ = tally(steps, candidates, tl.load(steps) - spread)
+    count = records * 0
+    if (request_tiles >= SHARING.TILES) | (request_tiles > 1) & (request_tiles * heads >= SHARING.ITEMS):
+        # The last head's long records start late, so lengths may differ only by what half of that head's own
+        # load can level. With many heads that is little, but sharing is worth more than the 1 / GAIN that it
+        # may cost. Splits were made to fit the workers' loads, which must then move by less than those gain.
+        spread = mean // tl.where(unsplit < records, COST.GAIN, tl.minimum(2 * heads, COST.GAIN))
+        count, _ = tally(steps, unsplit, tl.load(steps) - spread)
     return count

@@ -30,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     prefetch_tensor_map(a.k_map);
     prefetch_tensor_map(a.v_map);
   }
-  // The kernel before may still be running. The plan and the table are older than it, and can be read already.
+  // The kernel before may still be running. Unless it may be the planner, the plan and the table can be read already.
+  if (!a.plan_is_ready) wait_for_previous_kernel();
   allow_next_kernel();
   if (uniform(threadIdx.x / 32) == 0) {
     copy_header(a);

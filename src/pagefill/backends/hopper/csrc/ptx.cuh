@@ -167,6 +167,12 @@ DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
 DEVICE float load_if(bool wanted, const float* from, float otherwise) {
   return __uint_as_float(load_if(wanted, reinterpret_cast<const u32*>(from), __float_as_uint(otherwise)));
 }
+// It stays after any wait before it, which a read-only load need not.
+DEVICE u32 load_in_order(const u32* from) {
+  u32 word;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
 // Adds 1 atomically, and returns the count before. ptxas would make an `add` a warp's, and wait for it at once.
 DEVICE int atomic_increment_if(bool wanted, int* counter) {
   int before = 0;

@@ -4,10 +4,10 @@
 #include "args.cuh"
 #include "smem.cuh"
 
-// One warp does this, before all else.
+// One warp does this, before all else. Every other read of the plan and the table follows from these.
 DEVICE void copy_header(const Args& a) {
   const u32* words = a.plan().at<u32>(0);
-  const u32 word = __ldg(words + lane()), fault = __ldg(words + WORD_OF(Header, checker_faults) + lane());
+  const u32 word = load_in_order(words + lane()), fault = load_in_order(words + WORD_OF(Header, checker_faults) + lane());
   if (lane() < HEADER_WORDS) reinterpret_cast<u32*>(&header())[lane()] = word;
   any_fault() = __any_sync(ALL_LANES, fault);
   __syncwarp();
