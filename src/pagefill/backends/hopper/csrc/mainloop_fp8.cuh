@@ -129,11 +129,12 @@ struct MainloopFp8 : Consumer {
   }
 
   // Attends to this item, and leaves `iter` at the next. Runs of unmasked tiles have a loop with fewer branches.
+  // Distant keys have no mask to branch on, and no registers for a second loop.
   DEVICE void run(TileIterator& iter) {
     begin_item();
     keys.wait_full();
     ROLLED do {
-      ROLLED for (const int stop = iter.step + iter.unmasked_run(); iter.step < stop;) attend_tile<true>(iter);
+      ROLLED for (const int stop = iter.step + (INT8_QK ? 0 : iter.unmasked_run()); iter.step < stop;) attend_tile<true>(iter);
       attend_tile<false>(iter);
     } while (!iter.done());
     epilogue(a, item(), id, o, softmax);

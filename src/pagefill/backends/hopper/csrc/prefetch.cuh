@@ -1,16 +1,19 @@
-// While the kernel before ends, the consumers ask L2 for their block's first queries and tile. That kernel may yet
+// While the kernel before ends, the consumers ask L2 for their block's first queries and tiles. That kernel may yet
 // write them, which L2 keeps right.
 #pragma once
 #include "fragments.cuh"
 #include "table.cuh"
+
+constexpr int PREFETCHED_TILES = 2;
 
 DEVICE void prefetch(const Args& a, const Item& item, ConsumerId id) {
   if (const Row row(item, item.head, threadIdx.x - 128); row.real && threadIdx.x - 128 < TILE_ROWS)
     UNROLL for (int byte = 0; byte < (Q_SPLIT ? Q_SPLIT : HEAD_SIZE) * Q_BYTES; byte += 128)
       prefetch_line(a.q.data + offset_of(a.q, a.with_token(row, item)) + byte);
   __syncwarp();
-  if (BOX && id.index == 0) {
-    const TileIterator iter(item);
+  if constexpr (BOX == 0) return;
+  TileIterator iter(item);
+  ROLLED for (iter.step += id.index; iter.step < min(iter.stop, iter.start + PREFETCHED_TILES); iter.step += CONSUMERS) {
     const KeyLocation box(a, item, iter, item.head, TableRow(a, item).look_up(a, iter, 0));
     if (box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {
       tma_prefetch(a.k_map, box.coordinate(a, a.k_steps));

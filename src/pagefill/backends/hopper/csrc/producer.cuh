@@ -100,6 +100,10 @@ DEVICE void produce(const Args& a) {
       if constexpr (HAS_METADATA) key_metadata.store(metadata);
       if (!Q_IN_REGISTERS && n > 0 && iter.at_first()) load_queries(a, item, queries);
     }
+    if (V_LAGS_K && is_one_wave(a)) {  // the last V need not wait for a look at the queue
+      item_slot(1).steps = 0;
+      break;
+    }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
   }
   if (V_LAGS_K && tiles > 0) values.load(a, previous);

@@ -23,9 +23,11 @@ DEVICE int first_item(const Args& a) {
   return place < 0 ? main_items + blockIdx.x : place < main_items ? place : -1;
 }
 
-// If every item is some block's first, ticket 0 is already past the end.
+// Whether every item is some block's first.
+DEVICE bool is_one_wave(const Args& a) { return uniform(a.items()) <= gridDim.x; }
+
 DEVICE int draw_ticket(const Args& a, bool decode_queue) {
-  return atomic_increment_if(threadIdx.x == 0 && a.items() > gridDim.x, &a.counters().tickets[decode_queue]);
+  return atomic_increment_if(!is_one_wave(a) && threadIdx.x == 0, &a.counters().tickets[decode_queue]);
 }
 DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes(a)); }
 
