@@ -50,6 +50,26 @@ def test_many_prompts_that_end_anywhere_in_a_tile(backend, q_heads, window):
     check(case, backend, "direct")
 
 
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"head_size": 64, "window": (200, 0), "sink_logits": True},
+        {"head_size": 192, "value_size": 192, "layout": "vectorized", "dtype": FP16},
+        {"head_size": 256, "rule": "tree_mask", "alibi": "head"},
+        {"cache_dtype": E4M3, "k_scale": "token", "v_scale": "token"},
+        {"head_size": 576, "value_size": 512, "layout": "latent"},
+        {"head_size": 320, "value_size": 264, "top_k": 100},
+    ],
+    ids=["plain", "window", "vectorized", "tree_mask", "fp8_cache", "latent", "key_indices"],
+)
+def test_items_of_few_rows_and_of_many_by_turns(backend, changes):
+    """Up to 16 rows have a main loop of their own, and each block goes from one loop to the other."""
+    requests = [((1, 16, 17, 3, 129, 70, 144)[n % 7], 150 + 37 * n % 400) for n in range(56)]
+    check(Case(requests, q_heads=8, kv_heads=8, head_size=128).but(**changes), backend, "direct")
+
+
 @pytest.mark.parametrize(
     ("head_size", "value_size", "rule"), [(128, 32, "mask"), (64, 16, None), (32, 16, None)]
 )
