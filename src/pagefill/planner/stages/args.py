@@ -20,6 +20,7 @@ MEMBER = word_offsets(plan_format.Member)
 REQUEST = word_offsets(plan_format.Request)
 EXTENT = word_offsets(plan_format.Extent)
 WHOLE = tl.constexpr(plan_format.WHOLE)
+RUN = tl.constexpr(layout.RUN)
 RULE = numbered(get_args(table.Rule))
 
 Layout: Any = make_struct(

@@ -13,7 +13,7 @@ import triton.language as tl
 from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word
 from pagefill.kv.spans import FAR
 from pagefill.planner.plan_format import MAX_DEPTH
-from pagefill.planner.stages.args import LISTED, MEMBER, REQUEST, Args, request_at, wide, words_at
+from pagefill.planner.stages.args import LISTED, MEMBER, REQUEST, RUN, Args, request_at, wide, words_at
 from pagefill.planner.stages.balance import COST
 
 SHARING = constants(
@@ -109,13 +109,14 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
     has_mate = tl.zeros([B.block], tl.int1)
     for first in range(0, a.layout.requests, B.block):
         b = first + tl.arange(0, B.block)
-        real, firsts = b < a.layout.requests, tl.full([16, B.block], FAR, tl.int32)
+        real, leader = b < a.layout.requests, b
         mine = tl.load(wide(member_at(a, b) + MEMBER.PROBE), real)
-        for others in range(0, tl.minimum(first + B.block, a.layout.requests), 16):
-            other = tl.minimum(others + tl.arange(0, 16), a.layout.requests - 1)[:, None]
-            same = tl.load(wide(member_at(a, other) + MEMBER.PROBE)) == mine[None, :]
-            firsts = tl.where(same, tl.minimum(firsts, other), firsts)
-        leader = tl.min(firsts, 0)
+        # Downwards, so the first mate is found last. Each is its own mate, which undoes any past the end.
+        for run in range(tl.cdiv(tl.minimum(first + B.block, a.layout.requests), RUN) - 1, -1, -1):
+            probes = wide(member_at(a, run * RUN) + MEMBER.PROBE)
+            for other in tl.static_range(RUN - 1, -1, -1):
+                is_mate = tl.load(probes + other * (MEMBER.WORDS // 2)) == mine
+                leader = tl.where(is_mate, run * RUN + other, leader)
         tl.store(member_at(a, b) + MEMBER.LEADER, leader, real)
         has_mate |= real & (leader < b)
     return anywhere(has_mate)

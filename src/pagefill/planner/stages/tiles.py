@@ -12,6 +12,7 @@ from pagefill.planner.stages.args import (
     RECORD,
     REQUEST,
     ROW_MASK,
+    RUN,
     WHOLE,
     Args,
     last_at_most,
@@ -82,7 +83,8 @@ def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
         )
 
         sound = (b < count) & (flagged == 0)
-        tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), tile < tiles)
+        ranked = tile < tl.cdiv(tiles, RUN) * RUN
+        tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), ranked)
         draft = words_at(a, a.layout.drafts_at) + tile * RECORD.WORDS
         partial = tl.where(partial == WHOLE, WHOLE, partial + first_row)
         store_four(draft + RECORD.FIRST_STEP, first_step, steps, partial, is_group.to(tl.int32), used)
@@ -141,11 +143,10 @@ def sort_tiles(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
     ranking = words_at(a, a.layout.ranking_at)
     for first in range(0, tiles, B.block):
         tile = first + tl.arange(0, B.block)
-        mine, before = tl.load(ranking + tile, tile < tiles), tl.zeros([16, B.block], tl.int32)
-        for others in range(0, tiles, 16):
-            other = others + tl.arange(0, 16)[:, None]
-            theirs = tl.load(ranking + other, other < tiles, other=-FAR - 1)
-            before += (theirs + (other < tile[None, :]).to(tl.int32) > mine[None, :]).to(tl.int32)
-        place = tl.sum(before, 0)
+        mine, place = tl.load(ranking + tile, tile < tiles), tile * 0
+        for run in range(0, tiles, RUN):
+            for other in tl.static_range(RUN):
+                least = tl.where(other < tile - run, mine, mine + 1)
+                place += (tl.load(ranking + run + other) >= least).to(tl.int32)
         tl.store(pointer(a.sorted, tl.int32, 4) + place, mine, tile < tiles)
         tl.store(pointer(a.order, tl.int64, 8) + place, tile, tile < tiles)

@@ -8,8 +8,20 @@
 #include "merge.cuh"
 #include "prefetch.cuh"
 #include "producer.cuh"
+#include "rehearsal.cuh"
 
 using Mainloop = Choose<FP8_LOOP, MainloopFp8, Choose<WIDE_LOOP, MainloopWide, Mainloop16Bit>>;
+
+// One consumer loads the queries, while the producer loads K.
+DEVICE void start_first_item(const Args& a, ConsumerId id) {
+  if (QueryRing queries; id.index == 0) {
+    prefetch_queries(a, item_slot(0));
+    load_queries<true>(a, item_slot(0), queries);
+  }
+  if (id.index == 1) prefetch_tiles(a, item_slot(0));
+  wait_for_previous_kernel();
+  if (id.index == 1 && has_merges(a)) note_start(a);
+}
 
 DEVICE void consume(const Args& a, ConsumerId id) {
   Mainloop mainloop(a, id);
@@ -36,26 +48,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   if (uniform(threadIdx.x / 32) == 0) {
     copy_header(a);
     load_item(a, 0, first_item(a));
+    __syncwarp();
+    if (rehearses(a)) invent_item();
   }
   init_shared();
-  if (uniform(item_slot(0).steps) == 0) return;
+  __syncthreads();
+  if (int(blockIdx.x) >= uniform(a.items()) + REHEARSING_BLOCKS) return;
 
   const int warpgroup = uniform(threadIdx.x / 128);
+  const bool is_real = !rehearses(a), has_item = !REHEARSING_BLOCKS || uniform(item_slot(0).steps) > 0;
   if (warpgroup == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
+    if (!is_real) return has_item ? pretend_to_load() : void();
     produce(a);
     const bool counts = !has_merges(a) && threadIdx.x == 0;
     reset_if_last(counts, a, count_block(counts, a), a.busy_blocks());
   } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
     shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
-    widen_tiles();
+    if (is_real) widen_tiles();
   } else {
+    if (is_real) start_first_item(a, ConsumerId{warpgroup - 1});
     grow_registers<CONSUMER_REGISTERS>();
-    prefetch(a, item_slot(0), ConsumerId{warpgroup - 1});
-    if (QueryRing queries; warpgroup == 1) load_queries<true>(a, item_slot(0), queries);  // while the producer loads K
-    wait_for_previous_kernel();
-    if (warpgroup == 2 && has_merges(a)) note_start(a);
-    consume(a, ConsumerId{warpgroup - 1});
+    if (has_item) consume(a, ConsumerId{warpgroup - 1});
     if (has_merges(a)) merge_parts(a);
   }
 }

@@ -31,7 +31,9 @@ struct Consumer {
     queries.receive(has_few_rows() ? 0 : id.first_row() + warp() * 16);
     return TileIterator(item());
   }
-  DEVICE bool has_few_rows() const { return FEW_ROWS_LOOP && uniform(item().real_rows()) <= ConsumerWarp::ROWS; }
+  DEVICE bool has_few_rows() const {
+    return FEW_ROWS_LOOP && uniform(item().real_rows() <= ConsumerWarp::ROWS & item().steps <= FEW_ROWS_STEPS);
+  }
   // For this warpgroup's wgmmas.
   DEVICE bool has_rows() const {
     return !has_few_rows() && (SHARES_ROWS || uniform(item().real_rows()) > int(id.first_row()));

@@ -46,12 +46,13 @@ DEVICE void add_distant_keys(const Args& a, const Item& item, ConsumerId id, Out
 
 // out = O / row_sum, and lse = row_max + log(row_sum). Leaves O zero, for the next item.
 template <int N>
-DEVICE void epilogue(const Args& a, const Item& item, auto id, float (&o)[N], Softmax softmax) {
+DEVICE void epilogue(const Args& a, const Item& item, auto id, float (&o)[N], Softmax softmax, bool both_rows = true) {
   if constexpr (MIXED_PRECISION && N == OWN_WIDTH / 2)
     if (uniform(item.gap > 0 && item.first_step == 0)) add_distant_keys(a, item, id, o, softmax);
   const int partial = uniform(item.partial);
   const bool keeps_lse = lane() % 4 == 0 && id.first_column() == 0;
   UNROLL for (int r = 0; r < 2; r++) {
+    if (r == 1 && !both_rows) break;
     const Row row(item, item.head, id.row(r));
     float row_max = softmax.row_max[r];
     float row_sum = quad_sum(softmax.row_sum[r]);

@@ -138,7 +138,8 @@ struct Mainloop16Bit : Consumer {
   // Attends to this item, and on through those after it that have rows here. Leaves `iter` at the first that has none.
   DEVICE void run(TileIterator& iter) {
     begin_item();
-    attend_tile<false>(iter, true);
+    if (LAST_TILE_FIRST && sees_only_half(iter)) attend_tile<false, TILE_KEYS / 2>(iter, true);
+    else attend_tile<false>(iter, true);
     while (true) {
       ROLLED while (!iter.done()) {
         if (const int tiles = iter.unmasked_run(); tiles > 0 && may_skip_max()) unmasked_loop(iter, tiles);

@@ -1,14 +1,13 @@
-// The main loop for an item of at most 16 rows, such as a decode. A wgmma has 64 rows, and would leave all of its
-// softmax to one warp. Here every consumer warp takes the same 16 rows, with mma: a slice of the tile's keys for S
-// and P, and then a slice of V's columns for O. That takes a third of the time, and a fifth of the code.
+// The main loop for a short item of at most 16 rows, such as a decode. A wgmma has 64 rows, and would leave all of the
+// softmax and the epilogue to one warp. Here every consumer warp takes the same 16 rows, with mma: a slice of the
+// tile's keys for S and P, and then a slice of V's columns for O. So each runs, and fetches, less than half the code.
 #pragma once
 #include "consumer.cuh"
 
 struct MainloopFewRows {
   static constexpr int KEY_SLICES = TILE_KEYS / 16;
 
-  // What a warp tells the others, lane by lane. It overwrites the warp's slice of K, which no other reads. Where K may
-  // be V too, it takes the place of the wide loop's handoff.
+  // What a warp tells the others, lane by lane. It overwrites the warp's slice of K, which no other reads.
   struct Shared {
     uint4 p[32];
     float2 tile_max[32], tile_sum[32];
@@ -20,10 +19,7 @@ struct MainloopFewRows {
 
   DEVICE explicit MainloopFewRows(Consumer& consumer) : c(consumer), id{uniform(int(threadIdx.x) / 32 - 4)} {}
 
-  DEVICE Shared& shared(int slice) const {
-    return in_shared<Shared>(WIDE_LOOP ? HandoffRing().tile() + slice * sizeof(Shared) : c.keys.tile() + KeyTile::at(16 * slice, 0));
-  }
-  DEVICE bool follows_keys() const { return !WIDE_LOOP || c.id.index == 0; }
+  DEVICE Shared& shared(int slice) const { return in_shared<Shared>(c.keys.tile() + KeyTile::at(16 * slice, 0)); }
   DEVICE bool has_keys() const { return KEY_SLICES == 4 * CONSUMERS || id.index < KEY_SLICES; }
   DEVICE bool has_columns() const { return id.first_column() < VALUE_WIDTH; }
   static DEVICE void wait_for_all_warps() { barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS); }
@@ -31,8 +27,8 @@ struct MainloopFewRows {
   // Returns the correction, by which O must be multiplied.
   DEVICE PerRow online_softmax(const TileIterator& iter) {
     float s[8];
+    c.keys.wait_full();
     if (has_keys()) {
-      c.keys.wait_full();
       warp_qk(s, c.queries, c.keys.tile(), id);
       c.modify_scores(s, iter, iter.unmasked(), id);
       const PerRow own_max = scaled_max(s, c.scores.multiplier(c.a));
@@ -63,8 +59,6 @@ struct MainloopFewRows {
   DEVICE void run(TileIterator& iter) {
     c.scores.begin_item(c.a, c.item(), id);
     c.softmax = {};
-    if (!follows_keys()) c.queries.release();
-    if (WIDE_LOOP) wait_for_all_warps();
     ROLLED for (; !iter.done(); iter.step++) {
       scale_rows(o, online_softmax(iter));
 
@@ -74,19 +68,16 @@ struct MainloopFewRows {
         c.softmax.update_sum({sum.x, sum.y});
         p[slice] = shared(slice).p[lane()];
       }
-      if (!WIDE_LOOP) fence_async_proxy();  // TMA may overwrite what the warps shared
+      fence_async_proxy();  // TMA may overwrite what the warps shared
       __syncwarp();
-      if (follows_keys()) {
-        c.release_keys(iter.at_last());
-        c.release_metadata();
-      }
+      c.release_keys(iter.at_last());
+      c.release_metadata();
 
       c.values.wait_full();
       if (has_columns()) warp_pv(o, p, c.values.tile(), id);
       __syncwarp();
       c.values.release();
     }
-    if (WIDE_LOOP) wait_for_all_warps();
-    if (has_columns()) epilogue(c.a, c.item(), id, o, c.softmax);
+    if (has_columns()) epilogue(c.a, c.item(), id, o, c.softmax, uniform(c.item().real_rows()) > 8);
   }
 };

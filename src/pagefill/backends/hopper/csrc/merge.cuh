@@ -2,8 +2,7 @@
 // share the work, and the others make way for the next kernel. Parts are added in a fixed order, so a run repeats bit
 // for bit.
 #pragma once
-#include "args.cuh"
-#include "smem.cuh"
+#include "rehearsal.cuh"
 #include "softmax.cuh"
 
 // Called by each of `blocks` once it has no more use for the counters. The last readies them for the next launch.
@@ -101,6 +100,7 @@ struct Merger {
 
   // O = sum(exp(lse_i) O_i) / sum(exp(lse_i)) over the parts i, as an online softmax.
   static DEVICE void run_task(const Args& a, const Merges& merges, u32 task, bool wanted, u32 log_lanes) {
+    const bool is_rehearsal = rehearses(a);
     const u32 head = task / TASKS_PER_ROW % a.kv_heads, own_part = lane() >> (5 - log_lanes);
     const MergedRow merged(merges, task / TASKS_PER_ROW / a.kv_heads);
     const Row row(merged.merge, head, merged.row_in_tile);
@@ -141,7 +141,7 @@ struct Merger {
       row_sum += __shfl_xor_sync(ALL_LANES, row_sum, other);
       UNROLL for (auto& chunk : o) UNROLL for (float& element : chunk) element += __shfl_xor_sync(ALL_LANES, element, other);
     }
-    if (own_part >= min(parts, 1)) return;
+    if (own_part >= min(parts, 1) || is_rehearsal) return;
     const float norm = row_sum == 0 ? 0 : reciprocal(row_sum);
     UNROLL for (int c = 0; c < CHUNKS; c++)
       if (inside(task, c)) store_four(a.out.data + offset_of(a.out, row) + column(task, c) * bytes_of(OUT_TYPE), o[c], norm);
@@ -176,12 +176,14 @@ DEVICE void merge_parts(const Args& a) {
   const u32 log_lanes = (chunks <= threads / 2) + (chunks <= threads / 4) + (chunks <= threads / 8);
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
   merges.copy_first(threadIdx.x - 256);
-  if (is_first_consumer_thread()) in_shared<MergeShare>(shared_base() + MERGE_SHARE) = note_finish(a);
+  const bool is_rehearsal = rehearses(a);
+  if (is_first_consumer_thread())
+    in_shared<MergeShare>(shared_base() + MERGE_SHARE) = is_rehearsal ? MergeShare{0, 1 << 16} : note_finish(a);
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
   const MergeShare share = in_shared<MergeShare>(shared_base() + MERGE_SHARE);
   if (share.blocks == 0) return;
 
-  const bool counts = threadIdx.x == 128 * CONSUMERS + 127;  // whose warp is the last to get a task
+  const bool counts = !is_rehearsal && threadIdx.x == 128 * CONSUMERS + 127;  // whose warp is the last to get a task
   const int blocks_before = count_block(counts, a);
   if (chunks <= threads) Merger<1>::run(a, merges, rows, share, log_lanes);
   else Merger<4>::run(a, merges, rows, share, 0);

@@ -4,20 +4,23 @@
 #include "fragments.cuh"
 #include "table.cuh"
 
-constexpr int PREFETCHED_TILES = 2;
+constexpr int PREFETCHED_TILES = 2;  // more would hold up the blocks that start late
 
-DEVICE void prefetch(const Args& a, const Item& item, ConsumerId id) {
-  if (const Row row(item, item.head, threadIdx.x - 128); row.real && threadIdx.x - 128 < TILE_ROWS)
+DEVICE void prefetch_queries(const Args& a, const Item& item) {
+  if (const Row row(item, item.head, thread()); row.real && thread() < TILE_ROWS)
     UNROLL for (int byte = 0; byte < (Q_SPLIT ? Q_SPLIT : HEAD_SIZE) * Q_BYTES; byte += 128)
       prefetch_line(a.q.data + offset_of(a.q, a.with_token(row, item)) + byte);
   __syncwarp();
-  if constexpr (BOX == 0) return;
-  TileIterator iter(item);
-  ROLLED for (iter.step += id.index; iter.step < min(iter.stop, iter.start + PREFETCHED_TILES); iter.step += CONSUMERS) {
+}
+
+// A request's first row tile asks for them all.
+DEVICE void prefetch_tiles(const Args& a, const Item& item) {
+  if (BOX == 0 || uniform(item.first_row) > 0) return;
+  ROLLED for (TileIterator iter(item); iter.step < min(iter.stop, iter.start + PREFETCHED_TILES); iter.step++) {
     const KeyLocation box(a, item, iter, item.head, TableRow(a, item).look_up(a, iter, 0));
-    if (box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {
-      tma_prefetch(a.k_map, box.coordinate(a, a.k_steps));
-      if constexpr (!LATENT && !V_TRANSPOSED) tma_prefetch(a.v_map, box.coordinate(a, a.v_steps));
+    if (const u64 policy = l2_policy(item.reads_keys_once()); box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {
+      tma_prefetch(a.k_map, box.coordinate(a, a.k_steps), policy);
+      if constexpr (!LATENT && !V_TRANSPOSED) tma_prefetch(a.v_map, box.coordinate(a, a.v_steps), policy);
     }
     __syncwarp();
   }

@@ -60,6 +60,8 @@ struct MetadataOfKey {
   }
 };
 
+DEVICE u32 first_entry(const Args& a, const Item& item) { return TableRow(a, item).look_up(a, TileIterator(item), 0); }
+
 // Tiles are loaded in the order in which consumers use them, so a full ring never holds up a tile that is needed
 // sooner. For the 16-bit main loop that puts each V after the next K, even the next item's. Queries that stay
 // in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
@@ -74,18 +76,15 @@ DEVICE void produce(const Args& a) {
   KeyLocation previous;
   int tiles = 0, ticket = 0;
 
-  for (u32 n = 0;; n++) {
-    if (uniform(warp()) == 0 && n > 0) load_item(a, n, item_of_ticket(a, ticket));
-    barrier_sync(ALL_PRODUCERS, 128);
+  // What only later items need comes last, so that the first one's code is fetched in one run.
+  if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
+  u32 entry = first_entry(a, item_slot(0));
+  wait_for_previous_kernel_after(entry);
+  for (u32 n = 0;;) {
     Item& item = item_slot(n);
     TileIterator iter(item);
-    if (iter.done()) break;
     const TableRow table(a, item);
     const u32 head = uniform(item.head);
-    if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
-    u32 entry = table.look_up(a, iter, 0);
-    if (n == 0) wait_for_previous_kernel();
-    else if (Q_IN_REGISTERS) load_queries(a, item, queries);
     ROLLED for (; !iter.done(); iter.step++) {
       const KeyLocation location(a, item, iter, head, entry);
       const MetadataOfKey key_metadata(a, item, location);
@@ -105,6 +104,12 @@ DEVICE void produce(const Args& a) {
       break;
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
+    n++;
+    if (uniform(warp()) == 0) load_item(a, n, item_of_ticket(a, ticket));
+    barrier_sync(ALL_PRODUCERS, 128);
+    if (uniform(item_slot(n).steps) == 0) break;
+    entry = first_entry(a, item_slot(n));
+    if (Q_IN_REGISTERS) load_queries(a, item_slot(n), queries);
   }
   if (V_LAGS_K && tiles > 0) values.load(a, previous);
   if (TRANSPOSES && tiles > 0) converter.convert_next();

@@ -112,6 +112,7 @@ DEVICE void fill_ones() {
                   {FOUR_ONES, FOUR_ONES, FOUR_ONES, FOUR_ONES});
 }
 
+// A barrier must follow.
 DEVICE void init_shared() {
   // Rows that end inside an instruction's depth leave bytes that are multiplied but never written.
   if constexpr (HEAD_SIZE * Q_BYTES % 32 != 0)
@@ -128,5 +129,4 @@ DEVICE void init_shared() {
     tiles_loaded() = -1;
   }
   fence_async_proxy();
-  __syncthreads();
 }
