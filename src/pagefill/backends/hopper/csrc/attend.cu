@@ -53,10 +53,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   }
   init_shared();
   __syncthreads();
-  if (int(blockIdx.x) >= uniform(a.items()) + REHEARSING_BLOCKS) return;
+  if (!REHEARSES && is_idle(a)) return;
 
   const int warpgroup = uniform(threadIdx.x / 128);
-  const bool is_real = !rehearses(a), has_item = !REHEARSING_BLOCKS || uniform(item_slot(0).steps) > 0;
+  const bool is_real = !rehearses(a), has_item = !REHEARSES || uniform(item_slot(0).steps) > 0;
   if (warpgroup == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (!is_real) return has_item ? pretend_to_load() : void();

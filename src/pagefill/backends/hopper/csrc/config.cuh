@@ -41,7 +41,7 @@ constexpr bool LAST_TILE_FIRST = LAZY_MAX && Q_IN_REGISTERS && Q_TYPE == BFLOAT1
 // Items of few rows have a loop of their own. It rounds otherwise, so a row's bits would depend on its batch. It also
 // leaves scraps in K's stages, so each byte that is multiplied must come anew with each tile.
 constexpr bool FEW_ROWS_LOOP = V_LAGS_K && !INVARIANT && !MIXED_PRECISION && HEAD_SIZE % 16 == 0 && HEAD_SIZE >= 32;
-constexpr int FEW_ROWS_STEPS = WIDENS ? 2 : 8;  // it starts and ends sooner, but each tile takes longer
+constexpr int FEW_ROWS_STEPS = 2;  // it starts and ends sooner, but each tile takes longer
 
 constexpr bool CAUSAL = !NOT_CAUSAL && RULE == NONE;
 constexpr bool MAX_ALWAYS_MOVES = ALIBI;  // its bias rises from tile to tile

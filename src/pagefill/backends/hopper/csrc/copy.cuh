@@ -75,13 +75,13 @@ DEVICE void copy_channels(u32 tile, const char* data, i64 my_offset) {
 
 // A tile whose keys are all seen, BOX keys to a TMA load. The warp that has a box's first key starts it.
 template <class Tile>
-DEVICE void tma_load_tile(u32 tile, const TensorMap& map, int my_coordinate, u32 barrier, bool read_once) {
+DEVICE void tma_load_tile(u32 tile, const TensorMap& map, int my_coordinate, u32 barrier) {
   constexpr int KEYS = BOX ? BOX : 1;
   const u32 first = uniform(WarpKeys::first());
   UNROLL for (int i = 0; i < WarpKeys::SIZE; i += gcd(KEYS, WarpKeys::SIZE)) {
     const int coordinate = __shfl_sync(ALL_LANES, my_coordinate, i);
     if (WarpKeys::warp_has(i) && (WarpKeys::SIZE % KEYS == 0 || (first + i) % KEYS == 0))
-      tma_load_box(tile + (first + i) * (Tile::BYTES / TILE_KEYS), map, coordinate, barrier, l2_policy(read_once));
+      tma_load_box(tile + (first + i) * (Tile::BYTES / TILE_KEYS), map, coordinate, barrier);
   }
 }
 

@@ -13,7 +13,7 @@ struct Keys {
 
   static DEVICE const Numbers& scales(const Args& a) { return a.options.k_scale; }
   static DEVICE void tma_load(const Args& a, u32 tile, const KeyLocation& location, u32 barrier) {
-    tma_load_tile<Stored>(tile, a.k_map, location.coordinate(a, a.k_steps), barrier, location.read_once);
+    tma_load_tile<Stored>(tile, a.k_map, location.coordinate(a, a.k_steps), barrier);
   }
   static DEVICE void copy(const Args& a, u32 tile, const KeyLocation& location) {
     const i64 offset = location.offset(a.k, location.page(a), location.row() * (VECTORIZED ? 16 : a.k.row));
@@ -41,7 +41,7 @@ struct Values {
   }
   static DEVICE void tma_load(const Args& a, u32 tile, const KeyLocation& location, u32 barrier) {
     if constexpr (V_TRANSPOSED) tma_load_transposed_v<Stored>(tile, a.v.data, offset(a, location), barrier);
-    else tma_load_tile<Stored>(tile, a.v_map, location.coordinate(a, a.v_steps), barrier, location.read_once);
+    else tma_load_tile<Stored>(tile, a.v_map, location.coordinate(a, a.v_steps), barrier);
   }
   static DEVICE void copy(const Args& a, u32 tile, const KeyLocation& location) {
     if constexpr (VECTORIZED || V_TRANSPOSED) copy_channels<Stored>(tile, a.v.data, offset(a, location));

@@ -23,7 +23,6 @@ struct Item : Record {
 
   DEVICE int prefix() const { return kv_len - q_len; }
   DEVICE int real_rows() const { return q_len * GROUP - first_row; }  // may exceed the tile
-  DEVICE bool reads_keys_once() const { return !INT8_QK && q_len * GROUP <= TILE_ROWS; }  // no other row tile does
 };
 
 // A packed row: the heads of a group, then the tokens. Rows past the request's end stand in for its last token.

@@ -18,9 +18,9 @@ DEVICE void prefetch_tiles(const Args& a, const Item& item) {
   if (BOX == 0 || uniform(item.first_row) > 0) return;
   ROLLED for (TileIterator iter(item); iter.step < min(iter.stop, iter.start + PREFETCHED_TILES); iter.step++) {
     const KeyLocation box(a, item, iter, item.head, TableRow(a, item).look_up(a, iter, 0));
-    if (const u64 policy = l2_policy(item.reads_keys_once()); box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {
-      tma_prefetch(a.k_map, box.coordinate(a, a.k_steps), policy);
-      if constexpr (!LATENT && !V_TRANSPOSED) tma_prefetch(a.v_map, box.coordinate(a, a.v_steps), policy);
+    if (box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {
+      tma_prefetch(a.k_map, box.coordinate(a, a.k_steps));
+      if constexpr (!LATENT && !V_TRANSPOSED) tma_prefetch(a.v_map, box.coordinate(a, a.v_steps));
     }
     __syncwarp();
   }

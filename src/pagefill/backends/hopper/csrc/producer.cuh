@@ -12,7 +12,10 @@ DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
     const Row row = a.with_token(Row(item, item.head, first + Rows::mine()), item);
     const i64 offset = row.real ? offset_of(a.q, row) : UNSEEN;
     const u32 tile = ring.tile() + QueryTile::at(first, 0);
-    if constexpr (FIRST_ITEM) wait_for_previous_kernel_after(offset);
+    if constexpr (FIRST_ITEM) {
+      force_evaluation(u32(offset));
+      wait_for_previous_kernel();
+    }
     copy_rows<QueryTile, Rows, (Q_SPLIT ? Q_SPLIT : HEAD_SIZE) * Q_BYTES>(tile, a.q.data, offset);
     if constexpr (Q_SPLIT) {
       const Numbers& rest = a.options.q_rest;
@@ -63,8 +66,9 @@ struct MetadataOfKey {
 DEVICE u32 first_entry(const Args& a, const Item& item) { return TableRow(a, item).look_up(a, TileIterator(item), 0); }
 
 // Tiles are loaded in the order in which consumers use them, so a full ring never holds up a tile that is needed
-// sooner. For the 16-bit main loop that puts each V after the next K, even the next item's. Queries that stay
-// in shared memory follow the item's first tiles, since their one stage is in use until the item before has ended.
+// sooner. For the 16-bit main loop that puts each V but the block's first after the next K, even the next item's.
+// Queries that stay in shared memory follow the item's first tiles, since their one stage is in use until the item
+// before has ended.
 DEVICE void produce(const Args& a) {
   constexpr bool TRANSPOSES = FP8_MMA && CONVERTS_VALUES;
   constexpr bool DRAWS_EARLY = !TRANSPOSES && CONSUMERS < 3;  // those leave no register to hold a ticket in
@@ -79,7 +83,7 @@ DEVICE void produce(const Args& a) {
   // What only later items need comes last, so that the first one's code is fetched in one run.
   if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
   u32 entry = first_entry(a, item_slot(0));
-  wait_for_previous_kernel_after(entry);
+  __syncwarp();  // or ptxas takes the warp for divergent from here on
   for (u32 n = 0;;) {
     Item& item = item_slot(n);
     TileIterator iter(item);
@@ -87,12 +91,16 @@ DEVICE void produce(const Args& a) {
     const u32 head = uniform(item.head);
     ROLLED for (; !iter.done(); iter.step++) {
       const KeyLocation location(a, item, iter, head, entry);
-      const MetadataOfKey key_metadata(a, item, location);
       entry = table.look_up(a, iter, 1);  // a tile ahead, to hide its latency
+      if (tiles == 0) {
+        wait_for_previous_kernel();
+        previous = location;
+      }
+      const MetadataOfKey key_metadata(a, item, location);
       if (DRAWS_EARLY && iter.at_last()) ticket = draw_ticket(a);
 
       keys.load(a, location);
-      if (V_LAGS_K ? tiles > 0 : !LATENT) values.load(a, V_LAGS_K ? previous : location);
+      if (V_LAGS_K ? tiles != 1 : !LATENT) values.load(a, V_LAGS_K ? previous : location);
       if (TRANSPOSES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
       previous = location;
       tiles++;
@@ -111,7 +119,7 @@ DEVICE void produce(const Args& a) {
     entry = first_entry(a, item_slot(n));
     if (Q_IN_REGISTERS) load_queries(a, item_slot(n), queries);
   }
-  if (V_LAGS_K && tiles > 0) values.load(a, previous);
+  if (V_LAGS_K && tiles > 1) values.load(a, previous);
   if (TRANSPOSES && tiles > 0) converter.convert_next();
 
   // The widener, and an unmasked loop that ends an item, wait for a K past the last.

@@ -91,20 +91,11 @@ DEVICE void cp_async_prefix(u32 to, const char* from, int bytes) {
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
-// What is read only once leaves L2 first, so that it spares the plan, the table and other kernels' code and data.
-DEVICE u64 l2_policy(bool read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? first : normal;
-}
-
 // One TMA box of a rank-5 map, at `offset` along its last axis. All lanes call it alike, and one starts the copy.
-DEVICE void tma_load_box(u32 to, const TensorMap& map, int offset, u32 barrier, u64 policy) {
+DEVICE void tma_load_box(u32 to, const TensorMap& map, int offset, u32 barrier) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff;"
-               " @p cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {0, 0, 0, 0, %2}], [%3], %4;}"
-               ::"r"(to), "l"(&map), "r"(offset), "r"(barrier), "l"(policy) : "memory");
+               " @p cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {0, 0, 0, 0, %2}], [%3];}" ::"r"(to), "l"(&map), "r"(offset), "r"(barrier) : "memory");
 }
 // The same for adjacent bytes.
 DEVICE void tma_load_bytes(u32 to, const char* from, int bytes, u32 barrier) {
@@ -113,9 +104,8 @@ DEVICE void tma_load_bytes(u32 to, const char* from, int bytes, u32 barrier) {
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 // Into L2 alone. Each lane that calls it names a box of its own.
-DEVICE void tma_prefetch(const TensorMap& map, int offset, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile.L2::cache_hint [%0, {0, 0, 0, 0, %1}], %2;"
-               ::"l"(&map), "r"(offset), "l"(policy));
+DEVICE void tma_prefetch(const TensorMap& map, int offset) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {0, 0, 0, 0, %1}];" ::"l"(&map), "r"(offset));
 }
 DEVICE void prefetch_line(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -236,12 +226,6 @@ DEVICE void wgmma_wait(T (&d)[N]) {
 // Makes ptxas finish computing x, which is never negative, before any wait that follows. Left alone, it waits first.
 DEVICE void force_evaluation(float x) {
   asm volatile("{.reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p st.shared.f32 [%1], %0;}" ::"f"(x), "r"(0) : "memory");
-}
-
-DEVICE void wait_for_previous_kernel_after(u32 x) {
-  force_evaluation(x);
-  __syncwarp();
-  wait_for_previous_kernel();
 }
 
 DEVICE float exp2_fast(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }

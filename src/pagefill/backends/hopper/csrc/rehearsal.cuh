@@ -5,15 +5,15 @@
 #pragma once
 #include "args.cuh"
 
-// Every second one starts at the merge.
-constexpr int REHEARSING_BLOCKS = FEW_ROWS_LOOP || WIDE_LOOP ? 4 : 0;
+constexpr bool REHEARSES = FEW_ROWS_LOOP || WIDE_LOOP;  // in other builds, an item with no rows is skipped
 
-DEVICE bool rehearses(const Args& a) { return REHEARSING_BLOCKS && int(blockIdx.x) >= uniform(a.items()); }
+DEVICE bool is_idle(const Args& a) { return int(blockIdx.x) >= uniform(a.items()); }
+DEVICE bool rehearses(const Args& a) { return REHEARSES && is_idle(a); }
 
 // By one warp, in place of the empty first item. Its rows lie past the end of a request of no keys.
 DEVICE void invent_item() {
   Item& item = item_slot(0);
-  item.steps = blockIdx.x % 2;
+  item.steps = blockIdx.x / 2 % 2;  // the others start at the merge
   item.partial = header().partial_rows > 0 ? 0 : -1;
   item.q_len = 1;
   item.first_row = GROUP;

@@ -39,13 +39,11 @@ struct KeyLocation {
   u32 entry, first_key, head;
   u32 group;      // of 16 keys, in a transposed V
   bool all_seen;  // every key of the tile is seen by some query
-  bool read_once;
   bool seen;      // this key is; if not, its entry means nothing
 
   KeyLocation() = default;
   DEVICE KeyLocation(const Args& a, const Item& item, const TileIterator& iter, u32 kv_head, u32 looked_up)
-      : entry(looked_up), first_key(iter.first_key()), head(kv_head), all_seen(iter.all_seen()),
-        read_once(uniform(item.reads_keys_once())) {
+      : entry(looked_up), first_key(iter.first_key()), head(kv_head), all_seen(iter.all_seen()) {
     constexpr int ALIGNED = gcd(TILE_KEYS, WarpKeys::SIZE);
     if constexpr (KEY_INDICES) seen = entry < a.pages * PAGE_SIZE;
     else seen = all_seen || seen_by_item_from<ALIGNED>(a, item, first_key + WarpKeys::first()) >> lane() & 1;
