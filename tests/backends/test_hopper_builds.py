@@ -30,6 +30,7 @@ SPREAD = {
     "one-token-pages": problem(page=1, form="page_list"),
     "token-table": problem(FP16, page=528, form="token_table", run=16, group=7),
     "head-64": problem(d=64, group=3, causal=False),
+    "head-64-window-and-sinks": problem(d=64, group=8, window=(127, 0), sink_logits=True),
     "head-72": problem(FP16, d=72, page=5),
     "head-192-128": problem(d=192, dv=128, page=1, form="varlen", group=1),
     "head-256": problem(d=256, softcap=True),

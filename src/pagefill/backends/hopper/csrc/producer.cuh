@@ -63,8 +63,6 @@ struct MetadataOfKey {
   }
 };
 
-DEVICE u32 first_entry(const Args& a, const Item& item) { return TableRow(a, item).look_up(a, TileIterator(item), 0); }
-
 // Tiles are loaded in the order in which consumers use them, so a full ring never holds up a tile that is needed
 // sooner. For the 16-bit main loop that puts each V but the block's first after the next K, even the next item's.
 // Queries that stay in shared memory follow the item's first tiles, since their one stage is in use until the item
@@ -80,15 +78,21 @@ DEVICE void produce(const Args& a) {
   KeyLocation previous;
   int tiles = 0, ticket = 0;
 
-  // What only later items need comes last, so that the first one's code is fetched in one run.
-  if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
-  u32 entry = first_entry(a, item_slot(0));
-  __syncwarp();  // or ptxas takes the warp for divergent from here on
-  for (u32 n = 0;;) {
+  // At the loop's end, this code is out of the first item's way. A producer that transposes spills unless it comes first.
+  const auto take_item = [&](u32 n) {
+    if (uniform(warp()) == 0 && n > 0) load_item(a, n, item_of_ticket(a, ticket));
+    barrier_sync(ALL_PRODUCERS, 128);
+  };
+  for (u32 n = 0;; n++) {
+    if constexpr (TRANSPOSES) take_item(n);
     Item& item = item_slot(n);
     TileIterator iter(item);
+    if (iter.done()) break;
     const TableRow table(a, item);
     const u32 head = uniform(item.head);
+    if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
+    u32 entry = table.look_up(a, iter, 0);
+    if (Q_IN_REGISTERS && n > 0) load_queries(a, item, queries);
     ROLLED for (; !iter.done(); iter.step++) {
       const KeyLocation location(a, item, iter, head, entry);
       entry = table.look_up(a, iter, 1);  // a tile ahead, to hide its latency
@@ -107,17 +111,12 @@ DEVICE void produce(const Args& a) {
       if constexpr (HAS_METADATA) key_metadata.store(metadata);
       if (!Q_IN_REGISTERS && n > 0 && iter.at_first()) load_queries(a, item, queries);
     }
-    if (V_LAGS_K && is_one_wave(a)) {  // the last V need not wait for a look at the queue
+    if (V_LAGS_K && is_one_wave(a)) {  // so the last V need not wait for a look at the queue
       item_slot(1).steps = 0;
       break;
     }
     if (!DRAWS_EARLY) ticket = draw_ticket(a);
-    n++;
-    if (uniform(warp()) == 0) load_item(a, n, item_of_ticket(a, ticket));
-    barrier_sync(ALL_PRODUCERS, 128);
-    if (uniform(item_slot(n).steps) == 0) break;
-    entry = first_entry(a, item_slot(n));
-    if (Q_IN_REGISTERS) load_queries(a, item_slot(n), queries);
+    if constexpr (!TRANSPOSES) take_item(n + 1);
   }
   if (V_LAGS_K && tiles > 1) values.load(a, previous);
   if (TRANSPOSES && tiles > 0) converter.convert_next();
