@@ -18,7 +18,7 @@ DEVICE void start_first_item(const Args& a, ConsumerId id) {
     prefetch_queries(a, item_slot(0));
     load_queries<true>(a, item_slot(0), queries);
   }
-  if (id.index == 1) prefetch_tiles(a, item_slot(0));
+  if (BOX && id.index == 1) prefetch_tiles(a, item_slot(0));
   wait_for_previous_kernel();
   if (id.index == 1 && has_merges(a)) note_start(a);
 }

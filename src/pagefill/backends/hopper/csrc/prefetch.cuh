@@ -15,7 +15,7 @@ DEVICE void prefetch_queries(const Args& a, const Item& item) {
 
 // A request's first row tile asks for them all.
 DEVICE void prefetch_tiles(const Args& a, const Item& item) {
-  if (BOX == 0 || uniform(item.first_row) > 0) return;
+  if (uniform(item.first_row) > 0) return;
   ROLLED for (TileIterator iter(item); iter.step < min(iter.stop, iter.start + PREFETCHED_TILES); iter.step++) {
     const KeyLocation box(a, item, iter, item.head, TableRow(a, item).look_up(a, iter, 0));
     if (box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {
