@@ -37,6 +37,14 @@ DEVICE void consume(const Args& a, ConsumerId id) {
   }
 }
 
+struct Start { bool is_real, has_item; };
+
+template <int ROLE>
+DEVICE Start meet(const Args& a) {
+  block_barrier<ROLE>();
+  return {!is_idle(a), !REHEARSES || uniform(item_slot(0).steps) > 0};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Args a) {
   if (BOX && threadIdx.x == 32) {
     prefetch_tensor_map(a.k_map);
@@ -52,21 +60,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     if (rehearses(a)) invent_item();
   }
   init_shared();
-  __syncthreads();
-  if (!REHEARSES && is_idle(a)) return;
 
+  // The warps meet in their roles, so that they fetch that code while the first one reads the plan.
   const int warpgroup = uniform(threadIdx.x / 128);
-  const bool is_real = !rehearses(a), has_item = !REHEARSES || uniform(item_slot(0).steps) > 0;
   if (warpgroup == 0) {
+    const auto [is_real, has_item] = meet<0>(a);
+    if (!is_real && !REHEARSES) return;
     shrink_registers<PRODUCER_REGISTERS>();
     if (!is_real) return has_item ? pretend_to_load() : void();
     produce(a);
     const bool counts = !has_merges(a) && threadIdx.x == 0;
     reset_if_last(counts, a, count_block(counts, a), a.busy_blocks());
   } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
+    const auto [is_real, has_item] = meet<1>(a);
+    if (!is_real && !REHEARSES) return;
     shrink_registers<WIDENS ? WIDENER_REGISTERS : 24>();
     if (is_real) widen_tiles();
   } else {
+    const auto [is_real, has_item] = meet<2>(a);
+    if (!is_real && !REHEARSES) return;
     if (is_real) start_first_item(a, ConsumerId{warpgroup - 1});
     grow_registers<CONSUMER_REGISTERS>();
     if (has_item) consume(a, ConsumerId{warpgroup - 1});

@@ -13,9 +13,9 @@ DEVICE void prefetch_queries(const Args& a, const Item& item) {
   __syncwarp();
 }
 
-// A request's first row tile asks for them all.
+// Only for a request of one row tile. A longer one's blocks need their queries first, and share their keys in L2.
 DEVICE void prefetch_tiles(const Args& a, const Item& item) {
-  if (uniform(item.first_row) > 0) return;
+  if (uniform(item.q_len * GROUP) > TILE_ROWS) return;
   ROLLED for (TileIterator iter(item); iter.step < min(iter.stop, iter.start + PREFETCHED_TILES); iter.step++) {
     const KeyLocation box(a, item, iter, item.head, TableRow(a, item).look_up(a, iter, 0));
     if (box.seen && WarpKeys::mine() % (BOX ? BOX : 1) == 0) {

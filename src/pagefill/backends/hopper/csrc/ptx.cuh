@@ -51,6 +51,9 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 DEVICE void barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
+// For warps that come from different places in the code. PLACE keeps the compiler from making those one.
+template <int PLACE>
+DEVICE void block_barrier() { asm volatile("barrier.sync 0; // %0" ::"n"(PLACE) : "memory"); }
 DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
