@@ -120,6 +120,11 @@ def test_remembered_checks_are_bounded(monkeypatch):
 MANY, VERY_MANY = path_choice.MIN_ROWS_PER_KEY, path_choice.MIN_ROWS_TO_TRANSPOSE
 
 
+@pytest.fixture
+def any_layer_is_long(monkeypatch):
+    monkeypatch.setattr(path_choice, "MIN_MULTIPLICATIONS", 0)
+
+
 def preference(changes, keywords, tokens, bound, v_transposed=False, device="cuda"):
     call = build(SMALL.but(**changes), "cpu")  # two requests, and a group of two
     table = call.batch()._table._replace(max_kv_tokens=bound)
@@ -151,6 +156,7 @@ def preference(changes, keywords, tokens, bound, v_transposed=False, device="cud
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("any_layer_is_long")
 def test_the_rule_of_auto(changes, keywords, tokens, bound, gathers):
     assert preference(changes, keywords, tokens, bound)[0] == gathers
     assert not preference(changes, keywords, tokens, bound, device="cpu")[0]
@@ -170,9 +176,19 @@ def test_the_rule_of_auto(changes, keywords, tokens, bound, gathers):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("any_layer_is_long")
 def test_the_rule_of_auto_where_v_is_transposed(changes, keywords, tokens, bound, gathers, reason):
     found, why = preference({"dtype": E4M3, **changes}, keywords, tokens, bound, v_transposed=True)
     assert found == gathers and reason in why
+
+
+@pytest.mark.parametrize("cache", [{"cache_dtype": E4M3}, {"page_size": 1}], ids=str)
+@pytest.mark.parametrize(
+    ("new", "keys", "gathers"), [(512, 512, False), (512, 4000, False), (512, 4096, True), (2048, 2048, True)]
+)
+def test_a_short_layer_is_not_gathered(cache, new, keys, gathers):
+    found, why = preference({"q_heads": 32, "kv_heads": 8, "head_size": 128, **cache}, {}, 2 * new, 2 * keys)
+    assert found == gathers and ("too short" in why) != gathers
 
 
 TOKEN_PAGES = SMALL.but(dtype=E4M3, form="page_list_full", page_size=1)

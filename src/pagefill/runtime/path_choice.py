@@ -28,6 +28,8 @@ MIN_ROWS_PER_KEY = 2048
 """Packed query rows that read each key, on average. With fewer, one more pass over the keys is not repaid."""
 MIN_ROWS_TO_TRANSPOSE = 8192
 """The same, where all that a copy saves is the kernel's own transposing of V."""
+MIN_MULTIPLICATIONS = 2**35
+"""In a layer, masking aside: about 100 us of an H100's. A copy takes the host as long as that to launch."""
 MIN_FAST_RUN = 8
 """Adjacent tokens that the direct path needs to load at full speed."""
 MAX_KEYS_PER_TOKEN = 128
@@ -145,6 +147,9 @@ def prefers_gather(problem: Problem, table: Table, tokens: int, v_transposed: bo
         return False, "too few query rows read each key to repay a copy"
     if (capacity := key_bound(table, problem.cache)) is None:
         return False, "a gather needs max_kv_tokens"
+    channels = problem.q_heads * (problem.cache.head_size + problem.cache.value_size)
+    if tokens * capacity * channels < MIN_MULTIPLICATIONS * table.requests:
+        return False, "the layer is too short to repay launching a copy"
     size = sum(sizes_of(scratch_shapes(problem, capacity, table.requests, v_transposed)))
     if capacity > MAX_KEYS_PER_TOKEN * tokens or size > MAX_GATHER_BYTES:
         return False, f"a copy of up to {capacity} keys is too large"
