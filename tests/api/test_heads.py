@@ -65,7 +65,7 @@ def test_many_prompts_that_end_anywhere_in_a_tile(backend, q_heads, window):
     ids=["plain", "window", "vectorized", "tree_mask", "fp8_cache", "latent", "key_indices"],
 )
 def test_items_of_few_rows_and_of_many_by_turns(backend, changes):
-    """Up to 16 rows have a main loop of their own, and each block goes from one loop to the other."""
+    """To head size 256, short items of up to 16 rows have their own loop, and blocks go between the two."""
     requests = [((1, 16, 17, 3, 129, 70, 144)[n % 7], 150 + 37 * n % 400) for n in range(56)]
     check(Case(requests, q_heads=8, kv_heads=8, head_size=128).but(**changes), backend, "direct")
 

@@ -20,7 +20,7 @@ DEVICE void start_first_item(const Args& a, ConsumerId id) {
   }
   if (BOX && id.index == 1) prefetch_tiles(a, item_slot(0));
   wait_for_previous_kernel();
-  if (id.index == 1 && has_merges(a)) note_start(a);
+  if (id.index == 1 && has_merges()) note_start(a);
 }
 
 DEVICE void consume(const Args& a, ConsumerId id) {
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     shrink_registers<PRODUCER_REGISTERS>();
     if (!is_real) return has_item ? pretend_to_load() : void();
     produce(a);
-    const bool counts = !has_merges(a) && threadIdx.x == 0;
+    const bool counts = !has_merges() && threadIdx.x == 0;
     reset_if_last(counts, a, count_block(counts, a), a.busy_blocks());
   } else if (WIDENS && warpgroup == WARPGROUPS - 1) {
     const auto [is_real, has_item] = meet<1>(a);
@@ -82,6 +82,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     if (is_real) start_first_item(a, ConsumerId{warpgroup - 1});
     grow_registers<CONSUMER_REGISTERS>();
     if (has_item) consume(a, ConsumerId{warpgroup - 1});
-    if (has_merges(a)) merge_parts(a);
+    if (has_merges()) merge_parts(a);
   }
 }

@@ -23,7 +23,7 @@ struct Arrivals {
 };
 
 DEVICE bool is_first_consumer_thread() { return threadIdx.x == 128; }
-DEVICE bool has_merges(const Args& a) { return !INVARIANT && uniform(header().partial_rows) > 0; }
+DEVICE bool has_merges() { return !INVARIANT && uniform(header().partial_rows) > 0; }
 
 DEVICE void note_start(const Args& a) {
   const Arrivals before{atomic_increment_if(thread() == 0, &a.counters().arrivals)};
@@ -52,8 +52,8 @@ DEVICE MergeShare note_finish(const Args& a) {
   return {index, min(wanted, busy - arrivals.early())};
 }
 
-// What the merge needs of the plan, taken before the wait, which empties L1. The first merges are copied to the
-// queries' stage, which is free by then.
+// What the merge needs of the plan. The wait empties L1, so before it the first merges are copied to the queries'
+// stage, which is free by then.
 struct Merges {
   static constexpr u32 COPIED = 128;
   u32 tiles, tile_rows, rows;
@@ -176,7 +176,7 @@ DEVICE void merge_parts(const Args& a) {
   const u32 log_lanes = (chunks <= threads / 2) + (chunks <= threads / 4) + (chunks <= threads / 8);
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
   merges.copy_first(threadIdx.x - 256);
-  const bool is_rehearsal = rehearses(a);
+  const bool is_rehearsal = rehearses(a);  // its share is as one of so many blocks that it has a single turn
   if (is_first_consumer_thread())
     in_shared<MergeShare>(shared_base() + MERGE_SHARE) = is_rehearsal ? MergeShare{0, 1 << 16} : note_finish(a);
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);

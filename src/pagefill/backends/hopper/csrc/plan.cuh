@@ -5,7 +5,7 @@
 
 struct Plan {
   const int* words;
-  const Header& header;  // the copy
+  const Header& header;  // the block's copy, in shared memory
 
   template <class T> DEVICE const T* at(int word) const { return reinterpret_cast<const T*>(words + word); }
   DEVICE const Record& record(int index) const { return at<Record>(sizeof(Header) / 4)[index]; }

@@ -13,13 +13,13 @@ DEVICE void copy_header(const Args& a) {
   __syncwarp();
 }
 
-DEVICE int decode_workers(const Args& a) { return header().decode_workers; }
+DEVICE int decode_workers() { return header().decode_workers; }
 DEVICE int decode_items(const Args& a) { return header().decode_records * a.kv_heads; }
-DEVICE bool starts_on_decodes(const Args& a) { return int(blockIdx.x) < decode_workers(a); }
+DEVICE bool starts_on_decodes() { return int(blockIdx.x) < decode_workers(); }
 
 // -1 if there is none. Where there is a decode queue, the planner leaves one for every block.
 DEVICE int first_item(const Args& a) {
-  const int main_items = a.items() - decode_items(a), place = blockIdx.x - decode_workers(a);
+  const int main_items = a.items() - decode_items(a), place = blockIdx.x - decode_workers();
   return place < 0 ? main_items + blockIdx.x : place < main_items ? place : -1;
 }
 
@@ -29,17 +29,17 @@ DEVICE bool is_one_wave(const Args& a) { return uniform(a.items()) <= gridDim.x;
 DEVICE int draw_ticket(const Args& a, bool decode_queue) {
   return atomic_increment_if(!is_one_wave(a) && threadIdx.x == 0, &a.counters().tickets[decode_queue]);
 }
-DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes(a)); }
+DEVICE int draw_ticket(const Args& a) { return draw_ticket(a, starts_on_decodes()); }
 
 // The item of a ticket from the block's own queue, or if that is empty, one from the other. -1 if both are.
 DEVICE int item_of_ticket(const Args& a, int ticket) {
   const int items = uniform(a.items()), main_items = items - uniform(decode_items(a));
   const auto item_in = [&](bool decode_queue, int drawn) {
-    const int first_items = uniform(decode_workers(a));
+    const int first_items = uniform(decode_workers());
     const int item = uniform(drawn) + (decode_queue ? main_items + first_items : gridDim.x - first_items);
     return item < (decode_queue ? items : main_items) ? item : -1;
   };
-  const bool own = uniform(starts_on_decodes(a));
+  const bool own = uniform(starts_on_decodes());
   const int item = item_in(own, ticket);
   return item < 0 && main_items < items ? item_in(!own, draw_ticket(a, !own)) : item;
 }
