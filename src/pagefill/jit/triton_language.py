@@ -60,10 +60,15 @@ def read_at(values: Column, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @jit
-def low_word(values: Column, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The low 32 bits of those."""
+def low_word_at(values: Column, offset: tl.tensor) -> tl.tensor:
+    """Points to the low 32 bits of those."""
     wide = values.data & 1
-    return tl.load(pointer(values.data - wide, tl.int32, 4) + (offset << wide), mask, other=0)
+    return pointer(values.data - wide, tl.int32, 4) + (offset << wide)
+
+
+@jit
+def low_word(values: Column, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(low_word_at(values, offset), mask, other=0)
 
 
 @jit

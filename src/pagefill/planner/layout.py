@@ -13,8 +13,6 @@ _HEADER, _RECORD, _MERGE, _ROW_MASK, _LISTED, _REQUEST, _MEMBER, _EXTENT = (
     words(getattr(plan_format, name))
     for name in ("Header", "Record", "Merge", "RowMask", "Listed", "Request", "Member", "Extent")
 )
-RUN = 16
-"""Stages that compare all pairs read this many at once, unmasked, so their arrays have room to spare."""
 
 
 class Distant(NamedTuple):
@@ -129,10 +127,10 @@ def lay_out(geometry: Geometry, table: Table, tokens: int, least: Callable[[int,
     bits_at = row_masks_at + ruled_tokens * _ROW_MASK
     requests_at = bits_at + (bits + 3) // 4 * 4
     members_at = requests_at + (requests + 1 + members) * _REQUEST
-    extents_at = members_at + (members + RUN) * _MEMBER
+    extents_at = members_at + members * _MEMBER
     drafts_at = extents_at + (ruled_tokens + 1) // 2 * 2 * _EXTENT
     order_at = drafts_at + drafts * _RECORD
-    sorted_at = order_at + 3 * drafts + RUN
+    sorted_at = order_at + 3 * drafts
     return Layout(
         requests, tiles, parts, members, shared_tokens, drafts + parts, partial_rows,
         merges_at, faults_at, listed_at, sources_at, row_masks_at, bits_at, requests_at, members_at,

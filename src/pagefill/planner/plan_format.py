@@ -171,10 +171,11 @@ class Member(Struct):
     """In the working space: how far a request has come in stages/groups.py."""
 
     probe: I64
-    final_probe: I64
     limit: I32
     """The steps that lie before its first query; 0 if it is to join no more groups."""
     leader: I32
+    final_leader: I32
+    """Negative if it leaves its mates too early."""
     common: I32
     """The steps in which it agrees with the leader."""
     formed: I32
@@ -186,6 +187,7 @@ class Member(Struct):
     """Of its first token in that group's list."""
     first_row: I32
     """Among all members' rows."""
+    unused: I32
 
 
 class Extent(Struct):

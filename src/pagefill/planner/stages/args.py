@@ -20,7 +20,8 @@ MEMBER = word_offsets(plan_format.Member)
 REQUEST = word_offsets(plan_format.Request)
 EXTENT = word_offsets(plan_format.Extent)
 WHOLE = tl.constexpr(plan_format.WHOLE)
-RUN = tl.constexpr(layout.RUN)
+RUN = tl.constexpr(16)
+"""Stages that compare all pairs take this many at once."""
 RULE = numbered(get_args(table.Rule))
 
 Layout: Any = make_struct(
@@ -106,6 +107,12 @@ def request_at(a: Args, b: tl.tensor) -> tl.tensor:
 def wide(word: tl.tensor) -> tl.tensor:
     """For an int64 field."""
     return word.to(tl.pointer_type(tl.int64))
+
+
+@jit
+def run_of(values: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """RUN of a block's `values`, as a column for every thread. That is quicker than reading them again."""
+    return tl.gather(values, first + tl.arange(0, RUN), 0)[:, None]
 
 
 @jit

@@ -10,10 +10,20 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word
+from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word, low_word_at
 from pagefill.kv.spans import FAR
 from pagefill.planner.plan_format import MAX_DEPTH
-from pagefill.planner.stages.args import LISTED, MEMBER, REQUEST, RUN, Args, request_at, wide, words_at
+from pagefill.planner.stages.args import (
+    LISTED,
+    MEMBER,
+    REQUEST,
+    RUN,
+    Args,
+    request_at,
+    run_of,
+    wide,
+    words_at,
+)
 from pagefill.planner.stages.balance import COST
 
 SHARING = constants(
@@ -36,8 +46,6 @@ class Mates(NamedTuple):
     """For each request, over its mates and itself."""
 
     count: tl.tensor
-    further: tl.tensor
-    """Those that agree with the leader for longer than it does."""
     common: tl.tensor
     tokens: tl.tensor
     tokens_before: tl.tensor
@@ -74,8 +82,8 @@ def member_at(a: Args, b: tl.tensor) -> tl.tensor:
 
 @jit
 def alone(b: tl.tensor) -> tl.tensor:
-    """A probe that no other request has."""
-    return (-1 - b).to(tl.int64)
+    """A probe, or a leader, that no other request has."""
+    return -1 - b
 
 
 @jit
@@ -111,12 +119,12 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
         b = first + tl.arange(0, B.block)
         real, leader = b < a.layout.requests, b
         mine = tl.load(wide(member_at(a, b) + MEMBER.PROBE), real)
-        # Downwards, so the first mate is found last. Each is its own mate, which undoes any past the end.
-        for run in range(tl.cdiv(tl.minimum(first + B.block, a.layout.requests), RUN) - 1, -1, -1):
-            probes = wide(member_at(a, run * RUN) + MEMBER.PROBE)
-            for other in tl.static_range(RUN - 1, -1, -1):
-                is_mate = tl.load(probes + other * (MEMBER.WORDS // 2)) == mine
-                leader = tl.where(is_mate, run * RUN + other, leader)
+        for others in range(0, first + 1, B.block):
+            other = others + tl.arange(0, B.block)
+            probes = tl.load(wide(member_at(a, other) + MEMBER.PROBE), other < a.layout.requests)
+            for run in range(0, tl.minimum(a.layout.requests - others, B.block), RUN):
+                mate = tl.where(run_of(probes, run) == mine, tl.arange(0, RUN)[:, None], FAR)
+                leader = tl.minimum(leader, others + run + tl.min(mate, 0))
         tl.store(member_at(a, b) + MEMBER.LEADER, leader, real)
         has_mate |= real & (leader < b)
     return anywhere(has_mate)
@@ -125,49 +133,33 @@ def elect_leaders(a: Args, B: tl.constexpr) -> tl.tensor:
 @jit
 def compare_entries(a: Args, B: tl.constexpr) -> None:
     """How far each request agrees with its leader. Kernels read only an entry's low word, so that counts."""
-    REQUESTS: tl.constexpr = 16
+    LANES: tl.constexpr = 8  # for each request
+    IN_FLIGHT: tl.constexpr = 16  # entries of each row, for each lane
+    REQUESTS: tl.constexpr = B.block // LANES
     entries = a.table.entries
+    step = (entries.stride << (entries.data & 1)).to(tl.int32).to(tl.int64)  # in words
+    lane, ahead = tl.arange(0, LANES)[:, None, None], LANES * tl.arange(0, IN_FLIGHT)[None, None, :]
     for first in range(0, a.layout.requests, REQUESTS):
-        b = tl.minimum(first + tl.arange(0, REQUESTS), a.layout.requests - 1)
+        b = tl.minimum(first + tl.arange(0, REQUESTS), a.layout.requests - 1)[None, :, None]
         leader = tl.load(member_at(a, b) + MEMBER.LEADER)
         limit = tl.minimum(
             tl.load(member_at(a, b) + MEMBER.LIMIT), tl.load(member_at(a, leader) + MEMBER.LIMIT)
         )
         start = tl.load(request_at(a, b) + REQUEST.FIRST_STEP) * a.tile_keys // a.keys_per_entry
         stop = tl.where(leader < b, (limit * a.tile_keys - 1) // a.keys_per_entry + 1, start)
-        mine = tl.load(wide(request_at(a, b) + REQUEST.BASE))[None, :]
-        theirs = tl.load(wide(request_at(a, leader) + REQUEST.BASE))[None, :]
-        differs_at = tl.full([B.block, REQUESTS], FAR, tl.int32)  # lanes run along the first axis
-        for column in range(0, tl.max(stop - start, 0), B.block):
-            index = start[None, :] + column + tl.arange(0, B.block)[:, None]
-            offset, wanted = index.to(tl.int64) * entries.stride, index < stop[None, :]
-            differs = low_word(entries, mine + offset, wanted) != low_word(entries, theirs + offset, wanted)
-            differs_at = tl.minimum(differs_at, tl.where(differs, index, FAR))
-        keys = tl.minimum(tl.min(differs_at, 0).to(tl.int64) * a.keys_per_entry, FAR).to(tl.int32)
-        tl.store(member_at(a, b) + MEMBER.COMMON, tl.minimum(keys // a.tile_keys, limit))
-
-
-@jit
-def survey_mates(a: Args, b: tl.tensor, PROBE: tl.constexpr) -> Mates:
-    real = b < a.layout.requests
-    mine = tl.load(wide(member_at(a, b) + PROBE), real)
-    my_common = tl.load(member_at(a, b) + MEMBER.COMMON, real)
-    count = tl.zeros([8, b.shape[0]], tl.int32)
-    further, common, tokens, before = count, count + FAR, count, count
-    for others in range(0, a.layout.requests, 8):
-        other = others + tl.arange(0, 8)[:, None]
-        exists = other < a.layout.requests
-        mate = exists & (tl.load(wide(member_at(a, other) + PROBE), exists) == mine[None, :])
-        their_common = tl.load(member_at(a, other) + MEMBER.COMMON, exists)
-        their_tokens = tl.where(mate, tl.load(request_at(a, other) + REQUEST.Q_LEN, exists), 0)
-        count += mate.to(tl.int32)
-        further += (mate & (their_common > my_common[None, :])).to(tl.int32)
-        common = tl.where(mate, tl.minimum(common, their_common), common)
-        tokens += their_tokens
-        before += tl.where(other < b[None, :], their_tokens, 0)
-    return Mates(
-        tl.sum(count, 0), tl.sum(further, 0), tl.min(common, 0), tl.sum(tokens, 0), tl.sum(before, 0)
-    )
+        mine = tl.load(wide(request_at(a, b) + REQUEST.BASE))
+        theirs = tl.load(wide(request_at(a, leader) + REQUEST.BASE))
+        differs_at = tl.full([LANES, REQUESTS, 1], FAR, tl.int32)
+        for done in range(0, tl.max(stop - start), LANES * IN_FLIGHT):
+            index = start + done + lane
+            offset, wanted = index.to(tl.int64) * entries.stride, ahead < stop - index
+            own = tl.load(low_word_at(entries, mine + offset) + ahead * step, wanted, 0)
+            leaders = tl.load(low_word_at(entries, theirs + offset) + ahead * step, wanted, 0)
+            agreed = tl.min(tl.where(own != leaders, ahead, FAR), 2, keep_dims=True)
+            differs_at = tl.minimum(differs_at, tl.where(agreed < FAR, index + agreed, FAR))
+        keys = tl.min(differs_at, 0, keep_dims=True).to(tl.int64) * a.keys_per_entry
+        common = tl.minimum(keys, FAR).to(tl.int32) // a.tile_keys
+        tl.store(member_at(a, b) + MEMBER.COMMON, tl.minimum(common, limit))
 
 
 @jit
@@ -176,11 +168,39 @@ def drop_early_leavers(a: Args, B: tl.constexpr) -> None:
     for first in range(0, a.layout.requests, B.block):
         b = first + tl.arange(0, B.block)
         member, real = member_at(a, b), b < a.layout.requests
-        mates = survey_mates(a, b, MEMBER.PROBE)
-        steps = tl.load(member + MEMBER.COMMON, real) - tl.load(request_at(a, b) + REQUEST.FIRST_STEP, real)
-        stays = (steps >= tl.cdiv(SHARING.MIN_KEYS, a.tile_keys)) & (4 * mates.further < 3 * mates.count)
-        probe = tl.where(stays, tl.load(wide(member + MEMBER.PROBE), real), alone(b))
-        tl.store(wide(member + MEMBER.FINAL_PROBE), probe, real)
+        leader, common = tl.load(member + MEMBER.LEADER, real), tl.load(member + MEMBER.COMMON, real)
+        balance = b * 0  # the mates that go further, less three times the others
+        for others in range(0, a.layout.requests, B.block):
+            other = others + tl.arange(0, B.block)
+            exists = other < a.layout.requests
+            leaders = tl.load(member_at(a, other) + MEMBER.LEADER, exists, -1)
+            commons = tl.load(member_at(a, other) + MEMBER.COMMON, exists)
+            for run in range(0, tl.minimum(a.layout.requests - others, B.block), RUN):
+                weight = tl.where(run_of(commons, run) > common, 1, -3)
+                balance += tl.sum(tl.where(run_of(leaders, run) == leader, weight, 0), 0)
+        steps = common - tl.load(request_at(a, b) + REQUEST.FIRST_STEP, real)
+        stays = (steps >= tl.cdiv(SHARING.MIN_KEYS, a.tile_keys)) & (balance < 0)
+        tl.store(member + MEMBER.FINAL_LEADER, tl.where(stays, leader, alone(b)), real)
+
+
+@jit
+def survey_mates(a: Args, b: tl.tensor, B: tl.constexpr) -> Mates:
+    leader = tl.load(member_at(a, b) + MEMBER.FINAL_LEADER, b < a.layout.requests)
+    count, common, tokens, before = b * 0, b * 0 + FAR, b * 0, b * 0
+    for others in range(0, a.layout.requests, B.block):
+        other = others + tl.arange(0, B.block)
+        exists = other < a.layout.requests
+        leaders = tl.load(member_at(a, other) + MEMBER.FINAL_LEADER, exists, FAR)
+        commons = tl.load(member_at(a, other) + MEMBER.COMMON, exists)
+        q_lens = tl.load(request_at(a, other) + REQUEST.Q_LEN, exists)
+        for run in range(0, tl.minimum(a.layout.requests - others, B.block), RUN):
+            is_mate = run_of(leaders, run) == leader
+            their_tokens = tl.where(is_mate, run_of(q_lens, run), 0)
+            count += tl.sum(is_mate.to(tl.int32), 0)
+            common = tl.minimum(common, tl.min(tl.where(is_mate, run_of(commons, run), FAR), 0))
+            tokens += tl.sum(their_tokens, 0)
+            before += tl.sum(tl.where(tl.arange(0, RUN)[:, None] < b - others - run, their_tokens, 0), 0)
+    return Mates(count, common, tokens, before)
 
 
 @jit
@@ -189,7 +209,7 @@ def form_groups(a: Args, groups: Groups, B: tl.constexpr) -> Groups:
     for first in range(0, a.layout.requests, B.block):
         b = first + tl.arange(0, B.block)
         request, member, real = request_at(a, b), member_at(a, b), b < a.layout.requests
-        mates = survey_mates(a, b, MEMBER.FINAL_PROBE)
+        mates = survey_mates(a, b, B)
         start, rows = tl.load(request + REQUEST.FIRST_STEP, real, 0), mates.tokens * a.group
         tiles = tl.cdiv(rows, a.tile_rows)
         saved = (mates.count - tiles).to(tl.int64) * (mates.common - start)
@@ -228,8 +248,9 @@ def join_groups(a: Args, B: tl.constexpr) -> None:
     for first in range(0, a.layout.requests, B.block):
         b = first + tl.arange(0, B.block)
         request, member, real = request_at(a, b), member_at(a, b), b < a.layout.requests
-        stayed = tl.load(wide(member + MEMBER.FINAL_PROBE), real, -1) >= 0
-        number = tl.load(member_at(a, tl.load(member + MEMBER.LEADER, real, 0)) + MEMBER.FORMED, stayed, 0)
+        leader = tl.load(member + MEMBER.FINAL_LEADER, real, -1)
+        stayed = leader >= 0
+        number = tl.load(member_at(a, leader) + MEMBER.FORMED, stayed, 0)
         group, joins = request_at(a, number), number > 0
         place = tl.load(group + REQUEST.Q_START, joins) + tl.load(member + MEMBER.TOKENS_BEFORE, joins)
         outer = tl.load(member + MEMBER.PLACE, tl.load(member + MEMBER.GROUP, joins, 0) > 0, -FAR)

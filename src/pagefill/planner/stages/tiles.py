@@ -16,6 +16,7 @@ from pagefill.planner.stages.args import (
     WHOLE,
     Args,
     last_at_most,
+    run_of,
     wide,
     words_at,
 )
@@ -83,8 +84,7 @@ def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
         )
 
         sound = (b < count) & (flagged == 0)
-        ranked = tile < tl.cdiv(tiles, RUN) * RUN
-        tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), ranked)
+        tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), tile < tiles)
         draft = words_at(a, a.layout.drafts_at) + tile * RECORD.WORDS
         partial = tl.where(partial == WHOLE, WHOLE, partial + first_row)
         store_four(draft + RECORD.FIRST_STEP, first_step, steps, partial, is_group.to(tl.int32), used)
@@ -144,9 +144,11 @@ def sort_tiles(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
     for first in range(0, tiles, B.block):
         tile = first + tl.arange(0, B.block)
         mine, place = tl.load(ranking + tile, tile < tiles), tile * 0
-        for run in range(0, tiles, RUN):
-            for other in tl.static_range(RUN):
-                least = tl.where(other < tile - run, mine, mine + 1)
-                place += (tl.load(ranking + run + other) >= least).to(tl.int32)
+        for others in range(0, tiles, B.block):
+            other = others + tl.arange(0, B.block)
+            theirs = tl.load(ranking + other, other < tiles, -FAR)
+            for run in range(0, tl.minimum(tiles - others, B.block), RUN):
+                least = tl.where(tl.arange(0, RUN)[:, None] < tile - others - run, mine, mine + 1)
+                place += tl.sum((run_of(theirs, run) >= least).to(tl.int32), 0)
         tl.store(pointer(a.sorted, tl.int32, 4) + place, mine, tile < tiles)
         tl.store(pointer(a.order, tl.int64, 8) + place, tile, tile < tiles)
