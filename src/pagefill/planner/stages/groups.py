@@ -137,7 +137,7 @@ def compare_entries(a: Args, B: tl.constexpr) -> None:
     IN_FLIGHT: tl.constexpr = 16  # entries of each row, for each lane
     REQUESTS: tl.constexpr = B.block // LANES
     entries = a.table.entries
-    step = (entries.stride << (entries.data & 1)).to(tl.int32).to(tl.int64)  # in words
+    step = tl.cast(entries.stride << (entries.data & 1), tl.int32).to(tl.int64)  # in words
     lane, ahead = tl.arange(0, LANES)[:, None, None], LANES * tl.arange(0, IN_FLIGHT)[None, None, :]
     for first in range(0, a.layout.requests, REQUESTS):
         b = tl.minimum(first + tl.arange(0, REQUESTS), a.layout.requests - 1)[None, :, None]
@@ -151,7 +151,7 @@ def compare_entries(a: Args, B: tl.constexpr) -> None:
         theirs = tl.load(wide(request_at(a, leader) + REQUEST.BASE))
         differs_at = tl.full([LANES, REQUESTS, 1], FAR, tl.int32)
         for done in range(0, tl.max(stop - start), LANES * IN_FLIGHT):
-            index = start + done + lane
+            index = start + lane + done
             offset, wanted = index.to(tl.int64) * entries.stride, ahead < stop - index
             own = tl.load(low_word_at(entries, mine + offset) + ahead * step, wanted, 0)
             leaders = tl.load(low_word_at(entries, theirs + offset) + ahead * step, wanted, 0)
