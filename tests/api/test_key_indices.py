@@ -29,6 +29,12 @@ CASES = {
     "fp8_cache": BASE.but(cache_dtype=E4M3, k_scale="token", v_scale="page"),
     "all_fp8": BASE.but(dtype=E4M3, head_size=128, q_scale="token", k_scale="head", v_scale="number"),
     "latent": LATENT,
+    "latent_with_5_heads": LATENT.but(q_heads=5, padding=9, softcap=2.0, sink_logits=True, q_scale="token"),
+    "latent_of_odd_sizes": LATENT.but(head_size=328, value_size=264, q_split=None, dtype=FP16),
+    "latent_by_head": LATENT.but(kv_heads=2, indices_by_head=True, scale=-0.05),
+    "latent_in_fp8": LATENT.but(cache_dtype=E4M3, k_scale="token", v_scale="token"),
+    "latent_many_tokens": LATENT.but(requests=[(500, 600)], top_k=20),
+    "latent_enough_keys_to_split": LATENT.but(requests=[(2, 9000)], top_k=6001),
     "latent_with_128_heads": LATENT.but(q_heads=128),
 }
 
@@ -47,8 +53,9 @@ def test_they_give_what_a_table_of_the_same_slots_does():
     torch.testing.assert_close(call.reference(), pagefill.reference.attention(*call.plain, batch))
 
 
-def test_keys_after_a_long_stretch_of_none(backend):
-    case = BASE.but(top_k=3000, softcap=2.0, sink_logits=True)
+@pytest.mark.parametrize("name", ["gqa", "latent"])
+def test_keys_after_a_long_stretch_of_none(backend, name):
+    case = CASES[name].but(top_k=3000, softcap=2.0, sink_logits=True)
     data = draw(case, backend.device)
     data.options["key_indices"][::2, :-3] = -1
     data.options["key_indices"][1::2, 3:] = -1

@@ -19,7 +19,8 @@ _THIRD_REGISTERS = 128  # as one of three consumers
 
 class Tiling(NamedTuple):
     tile_rows: int
-    """Packed query rows: 64 for each consumer, or 64 in all if two share rows and halve the columns."""
+    """Packed query rows: 64 for each consumer, or 64 in all if two share rows and halve the columns.
+    With 16, the main loop is mainloop_few_heads.cuh's."""
     tile_keys: int
     value_width: int
     """The columns of V that are multiplied: a multiple of 64 for each consumer."""
@@ -38,6 +39,9 @@ class Tiling(NamedTuple):
     """Whether unmasked tiles skip the row max. A tile may then be redone, so its K is held longer."""
     producer_registers: int
     warpgroups: int
+    stored_stages: int = 2
+    """Of an 8-bit cache's tiles that wait to be converted."""
+    metadata_stages: int = 2
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -60,6 +64,8 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
     wide_loop = shared_rows and not fp8_loop
     latent = wide_loop and (problem.latent or cache.packed is not None)
     widens = cache.dtype.itemsize < q_bytes
+    if latent and problem.features.key_indices and problem.group <= 16 and not problem.features.invariant:
+        return _few_heads(width, widens)
     plain = not (_metadata_words(problem) or problem.features.alibi or problem.rule in ("mask", "tree_mask"))
     budget = _WIDENING_REGISTERS if widens else _FULL_REGISTERS if plain else _ROOMY_REGISTERS
     budget -= 16 if fp8_loop and not plain else 0
@@ -103,6 +109,27 @@ def choose_tiling(problem: Problem, tile_keys: int | None = None) -> Tiling:
         and stages > 2,
         producer_registers=32 if three else 56 if roomy else 40,
         warpgroups=3 + (three or widens),
+    )
+
+
+def _few_heads(value_width: int, widens: bool) -> Tiling:
+    """Narrow tiles, so that most stages are being loaded at any time. They fit at the largest head size."""
+    stages, stored_stages = (3, 3) if widens else (5, 0)
+    return Tiling(
+        tile_rows=16,
+        tile_keys=32,
+        value_width=value_width,
+        stages=stages,
+        q_in_registers=False,
+        fp8_loop=False,
+        wide_loop=True,
+        latent=True,
+        product_width=value_width // 2,
+        lazy_max=False,
+        producer_registers=40 if widens else 56,
+        warpgroups=3 + widens,
+        stored_stages=stored_stages,
+        metadata_stages=stages + stored_stages,
     )
 
 

@@ -2,6 +2,7 @@
 // A producer warpgroup takes work items from the plan's queue and loads their tiles, and consumer warpgroups run
 // a main loop over them. docs/hopper.md draws the pipeline.
 #include "mainloop_16bit.cuh"
+#include "mainloop_few_heads.cuh"
 #include "mainloop_few_rows.cuh"
 #include "mainloop_fp8.cuh"
 #include "mainloop_wide.cuh"
@@ -10,7 +11,8 @@
 #include "producer.cuh"
 #include "rehearsal.cuh"
 
-using Mainloop = Choose<FP8_LOOP, MainloopFp8, Choose<WIDE_LOOP, MainloopWide, Mainloop16Bit>>;
+using Mainloop =
+    Choose<FP8_LOOP, MainloopFp8, Choose<FEW_HEADS_LOOP, MainloopFewHeads, Choose<WIDE_LOOP, MainloopWide, Mainloop16Bit>>>;
 
 // One consumer loads the queries, while the producer loads K.
 DEVICE void start_first_item(const Args& a, ConsumerId id) {

@@ -23,7 +23,8 @@ constexpr int KEY_BYTES = PACKED_CHANNELS ? PLAIN_AT + (HEAD_SIZE - PACKED_CHANN
 // One warpgroup loads and the others attend. Each of those takes 64 rows, unless O is too wide for one's registers:
 // then two take the same rows, and half of the columns each.
 // Widening an FP8 cache takes as long as attending to it, so it has a warpgroup of its own.
-constexpr bool SHARES_ROWS = TILE_ROWS == 64;
+constexpr bool SHARES_ROWS = TILE_ROWS <= 64;
+constexpr bool FEW_HEADS_LOOP = TILE_ROWS == 16;  // in the wide loop's place, with its rings
 constexpr int CONSUMERS = SHARES_ROWS ? 2 : TILE_ROWS / 64, THREADS = 128 * WARPGROUPS;
 static_assert(WARPGROUPS == 1 + CONSUMERS + WIDENS);
 constexpr int OWN_WIDTH = SHARES_ROWS ? VALUE_WIDTH / CONSUMERS : VALUE_WIDTH;

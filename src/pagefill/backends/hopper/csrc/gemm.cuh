@@ -83,20 +83,21 @@ DEVICE void warp_qk(float (&s)[8], const Queries& q, u32 keys, ConsumerWarp id) 
 
 // O += P V for the warp's columns.
 template <int N, int STEPS>
-DEVICE void warp_pv(float (&o)[N], const uint4 (&p)[STEPS], u32 values, ConsumerWarp id) {
+DEVICE void warp_pv(float (&o)[N], const uint4 (&p)[STEPS], u32 values, auto id) {
+  constexpr bool TWO_SUMS = N <= 16;  // more columns are chains enough
   float odd[N] = {};
   UNROLL for (int i = 0; i < STEPS; i++) {
     UNROLL for (int at = 0; at < N; at += 8) {
-      float* d = (i % 2 ? odd : o) + at;
-      const u32 column = id.first_column() + 2 * at;
+      float* d = (TWO_SUMS && i % 2 ? odd : o) + at;
       if constexpr (VALUES_BY_CHANNEL) {
-        warp_multiply<ValueTile>(d, p[i], values, column, i);
+        warp_multiply<ValueTile>(d, p[i], values, id.first_column() + 2 * at, i);
       } else {
-        const uint4 b = load_matrices_transposed(values + ValueTile::at(16 * i + lane() % 16, column / 8 + lane() / 16));
+        const u32 chunk = id.first_column() / 8 + at / 4 % 8 + lane() / 16;  // addresses repeat every 8 rows and 8 chunks
+        const uint4 b = load_matrices_transposed(values + ValueTile::at(lane() % 16, chunk) + ValueTile::at(16 * i, at / 32 * 8));
         mma<Q_TYPE>(d, p[i], b.x, b.y);
         mma<Q_TYPE>(d + 4, p[i], b.z, b.w);
       }
     }
   }
-  UNROLL for (int i = 0; i < N; i++) o[i] += odd[i];
+  if constexpr (TWO_SUMS) UNROLL for (int i = 0; i < N; i++) o[i] += odd[i];
 }

@@ -5,7 +5,7 @@
 
 template <bool FIRST_ITEM = false>
 DEVICE void load_queries(const Args& a, const Item& item, QueryRing& ring) {
-  constexpr int ROWS = TILE_ROWS % 128 ? 64 : 128;  // at a time
+  constexpr int ROWS = gcd(TILE_ROWS, 128);  // at a time
   using Rows = WarpRows<ROWS, 8>;
   ring.wait_empty();
   ROLLED for (int first = 0; first < TILE_ROWS; first += ROWS) {

@@ -63,18 +63,19 @@ struct KeyMetadata {
 struct NoRing { static constexpr int END = 0, BARRIERS = SHARED_BYTES; };
 template <class Tile> constexpr int stage_bytes = round_up(Tile::BYTES, 1024);  // a swizzle repeats every KiB
 
-// What one consumer hands the other in mainloop_wide.cuh: for each thread, its P and a number for each row.
-constexpr int HANDOFF_BYTES = 128 * (TILE_KEYS + 8);
+// What one consumer hands the other in mainloop_wide.cuh: for each thread, its P and a number for each row. In
+// mainloop_few_heads.cuh, its share of S.
+constexpr int HANDOFF_BYTES = 128 * (FEW_HEADS_LOOP ? 32 : TILE_KEYS + 8);
 constexpr int SOFTMAX_WARPS = WIDE_LOOP ? 4 : 4 * CONSUMERS;  // warps
 
 using QueryRing = Ring<NoRing, stage_bytes<QueryTile>, 1>;
 using KeyRing = Ring<QueryRing, stage_bytes<KeyTile>, STAGES, LATENT ? 4 * CONSUMERS : SOFTMAX_WARPS>;
-using StoredKeyRing = Ring<KeyRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? 2 : 0, 4>;
-using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVERTS_VALUES ? 2 : 0, 4>;
+using StoredKeyRing = Ring<KeyRing, stage_bytes<StoredKeyTile>, CONVERTS_KEYS ? STORED_STAGES : 0, 4>;
+using StoredValueRing = Ring<StoredKeyRing, stage_bytes<StoredValueTile>, CONVERTS_VALUES ? STORED_STAGES : 0, 4>;
 using OwnValueRing = Ring<StoredValueRing, stage_bytes<ValueTile>, LATENT ? 0 : STAGES>;
 using ValueRing = Choose<LATENT, KeyRing, OwnValueRing>;
-using HandoffRing = Ring<OwnValueRing, HANDOFF_BYTES, WIDE_LOOP, 4>;
-using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, HAS_METADATA ? 2 : 0, SOFTMAX_WARPS>;
+using HandoffRing = Ring<OwnValueRing, HANDOFF_BYTES, WIDE_LOOP + FEW_HEADS_LOOP, 4>;
+using MetadataRing = Ring<HandoffRing, KeyMetadata::BYTES, HAS_METADATA ? METADATA_STAGES : 0, SOFTMAX_WARPS>;
 
 // A block's nth item. The query ring guards these too: the producer writes item n + 4 only after it has loaded
 // the queries of n + 3, so consumers have released those of n + 2, and before that they had finished item n.

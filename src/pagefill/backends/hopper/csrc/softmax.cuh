@@ -71,6 +71,7 @@ struct Softmax {
   static DEVICE bool overflowed(PerRow tile_sum) { return tile_sum[0] + tile_sum[1] > float(1 << (MAX_LOG2_P - 1)); }
 };
 
-DEVICE void rescale(OutputFragment& o, PerRow correction) {
+template <int N>
+DEVICE void rescale(float (&o)[N], PerRow correction) {
   if (__any_sync(ALL_LANES, fminf(correction[0], correction[1]) < 1)) scale_rows(o, correction);
 }
