@@ -10,9 +10,21 @@ import pagefill
 from compat_support import FP8, on_each_device
 from pagefill import reference
 from pagefill.cli import main, warm
-from pagefill.engines._vllm.latent import PACKED, Latent
+from pagefill.engines._vllm.latent import PACKED, Latent, joined_keys
 
 BF16 = torch.bfloat16
+
+
+@on_each_device
+@pytest.mark.parametrize(("nope", "rotary", "offset"), [(128, 64, 512), (128, 64, 3), (20, 8, 0)])
+def test_joined_keys_keep_every_bit(device, nope, rotary, offset):
+    def draw(*shape):
+        return torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, device=device)
+
+    projected, rotated = draw(37, 5, 2 * nope)[..., :nope], draw(37, 1, offset + rotary)[..., offset:]
+    found = joined_keys(projected.view(BF16), rotated.view(BF16))
+    assert found.dtype == BF16 and found.is_contiguous()
+    assert torch.equal(found.view(torch.int16), torch.cat([projected, rotated.expand(-1, 5, -1)], -1))
 
 
 @on_each_device

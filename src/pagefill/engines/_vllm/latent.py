@@ -1,6 +1,7 @@
 """An MLA layer's call over its latent cache, and all its calls on meta tensors. This needs no vLLM."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -97,6 +98,14 @@ class Latent(NamedTuple):
             for causal in {True, not self.non_causal}:
                 yield functools.partial(decode, q, causal)
         yield from (functools.partial(prefill, causal) for causal in (True, False))
+
+
+def joined_keys(projected: torch.Tensor, rotary: torch.Tensor) -> torch.Tensor:
+    """`[T, H, *]` and `[T, 1, *]` as whole keys. torch copies by elements, so they are made wide ones."""
+    parts = projected, rotary.expand(*projected.shape[:2], -1)
+    steps = (n for part in parts for n in (part.storage_offset(), part.shape[2], *part.stride()[:2]))
+    wide = torch.complex128 if math.gcd(*steps) * projected.itemsize % 16 == 0 else projected.dtype
+    return torch.cat([part.view(wide) for part in parts], -1).view(projected.dtype)
 
 
 class _Scales:

@@ -5,7 +5,7 @@ vectors to whole keys, a chunk of the cached prefix at a time, and calls `Prefil
 """
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 import vllm
@@ -29,7 +29,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import (
 from pagefill import Batch, attention, env
 from pagefill.engines._startup import announce, finish_builds, start_builds
 from pagefill.engines._vllm.backend import Declarations
-from pagefill.engines._vllm.latent import CACHE_NAMES, PACKED, PAGE_SIZE, Latent, Query
+from pagefill.engines._vllm.latent import CACHE_NAMES, PACKED, PAGE_SIZE, Latent, Query, joined_keys
 from pagefill.engines._vllm.refusals import unsupported
 from pagefill.errors import refusal
 
@@ -119,6 +119,12 @@ class LatentLayer:
         earlier = config.compilation_config.static_forward_context.values()
         if not any(getattr(getattr(layer, "impl", None), "kind", None) == kind for layer in earlier):
             start_builds(kind.calls(), config.device_config.device)
+
+    def _concat_k_nope_k_pe(self: Any, k_nope: torch.Tensor, k_pe: torch.Tensor) -> torch.Tensor:
+        """vLLM has a fast copy only for 128 heads, and only with FlashInfer."""
+        if self._use_flashinfer_concat_mla_k or not k_pe.numel() or k_pe.dtype != k_nope.dtype:
+            return cast(torch.Tensor, cast(Any, super())._concat_k_nope_k_pe(k_nope, k_pe))
+        return joined_keys(k_nope, k_pe)
 
     def views(self: Any, cache: torch.Tensor, flatten: Any = None) -> tuple[Any, Any]:
         """vLLM may pass a new view of the same memory at every call."""

@@ -63,7 +63,7 @@ struct Converter {
   DEVICE void convert_next() {
     mbarrier_wait_both(landed.full(), landed.parity, ready.empty(), ready.parity ^ 1);
     Operand::convert(landed.tile(), ready.tile());
-    fence_async_proxy();
+    if constexpr (!FEW_HEADS_LOOP) fence_async_proxy();
     arrive_warp(ready.full());
     ready.advance();
     landed.release();

@@ -5,10 +5,10 @@
 // The first consumer holds Q in registers and computes S, a tile ahead of the second. Each of that one's warps takes
 // the whole softmax, which is cheaper than exchanging it, and multiplies P by a quarter of V's columns.
 #pragma once
-#include "consumer.cuh"
+#include "mainloop_wide.cuh"
 
-struct MainloopFewHeads : Consumer {
-  using Consumer::Consumer;
+struct MainloopFewHeads : MainloopWide {
+  using MainloopWide::MainloopWide;
 
   // Each warp of the first consumer takes a slice of 16 keys, over a part of the channels.
   static constexpr int SLICES = TILE_KEYS / 16, PARTS = SLICES < 4 ? 4 / SLICES : 1;
@@ -17,8 +17,6 @@ struct MainloopFewHeads : Consumer {
     DEVICE u32 first_column() const { return index * (VALUE_WIDTH / 4); }
     DEVICE u32 first_key() const { return 0; }
   };
-
-  HandoffRing handoff;
 
   // A lane's share of S, for 8 keys and one part.
   DEVICE float4& handed(u32 octet, u32 part) const {
@@ -75,17 +73,10 @@ struct MainloopFewHeads : Consumer {
       ScoreFragment s;
       receive(s);
       modify_scores(s, iter, false, own);
-      PerRow multiplier = scores.multiplier(a);
-      rescale(quarter, softmax.update_max(scaled_max(s, multiplier)));
-      PerRow row_max = softmax.row_max;
-      bound_rounding(multiplier, row_max);
-      exponentiate(s, multiplier, row_max);
-      PFragment p;
-      softmax.update_sum(round_p(p, s, own));
+      online_softmax(s, quarter);
       release_metadata();
 
-      // O += P V
-      values.wait_full();
+      // O += P V. The tile has come, since S has.
       warp_pv(quarter, reinterpret_cast<const uint4 (&)[SLICES]>(p), values.tile(), own);
       __syncwarp();
       values.release();

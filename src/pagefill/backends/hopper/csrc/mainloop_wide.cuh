@@ -48,14 +48,15 @@ struct MainloopWide : Consumer {
   }
 
   // Takes a maximum only if P overflows without one, as it always would with ALiBi.
-  // Returns the correction, which this consumer's O has had.
-  DEVICE PerRow online_softmax(const ScoreFragment& s) {
+  // Returns the correction, which `own_o` has had.
+  template <int N>
+  DEVICE PerRow online_softmax(const ScoreFragment& s, float (&own_o)[N]) {
     PerRow correction{1, 1};
     PerRow tile_sum = MAX_ALWAYS_MOVES ? PerRow{} : compute_p(s);
     if (MAX_ALWAYS_MOVES || __any_sync(ALL_LANES, Softmax::overflowed(tile_sum))) {
       correction = softmax.update_max(scaled_max(s, scores.multiplier(a)));
       tile_sum = compute_p(s);
-      rescale(o, correction);
+      rescale(own_o, correction);
     }
     softmax.update_sum(tile_sum);
     return correction;
@@ -75,7 +76,7 @@ struct MainloopWide : Consumer {
 
       // P = 2^(S - row_max)
       modify_scores(s, iter, iter.unmasked(), id);
-      const PerRow correction = online_softmax(s);
+      const PerRow correction = online_softmax(s, o);
       release_metadata();
 
       // O += P V, for the left half of V
