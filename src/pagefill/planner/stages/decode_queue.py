@@ -55,7 +55,7 @@ def demote_decodes(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
 
 @jit
 def survey_decodes(
-    a: Args, ranking: tl.tensor, tiles: tl.tensor, main: tl.tensor, main_load: tl.tensor
+    a: Args, ranking: tl.tensor, tiles: tl.tensor, main: tl.tensor, main_load: tl.tensor, shares: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """How many records follow the `main` ones in `ranking`, their load, and the workers that start there."""
     records, load, workers = main * 0, main_load * 0, main * 0
@@ -63,6 +63,10 @@ def survey_decodes(
         records, total = tally(ranking + main, tiles - main, 1 - FAR)
         load = total + records.to(tl.int64) * (FAR + COST.ITEM)
         # An eighth under their share, so that the shortest are left over to fill the main queue's gaps.
-        workers = clip((load * a.workers * 7 // (8 * (load + main_load)) + 1).to(tl.int32), 0, a.workers - 1)
+        # The records of a shared prefix leave wider gaps, and want memory too.
+        eighths = tl.where(shares, 5, 7)
+        workers = clip(
+            (load * a.workers * eighths // (8 * (load + main_load)) + 1).to(tl.int32), 0, a.workers - 1
+        )
         workers = tl.minimum(workers, records * a.heads)  # so that each has a first item
     return records, load, workers

@@ -21,7 +21,7 @@ def write_queue(a: Args, groups: Groups, B: tl.constexpr) -> None:
     tiles = a.layout.tiles + groups.tiles
     main, main_steps = tally(steps, tiles, 1)
     main_load = main_steps + main.to(tl.int64) * COST.ITEM
-    decodes, decode_load, decode_workers = survey_decodes(a, steps, tiles, main, main_load)
+    decodes, decode_load, decode_workers = survey_decodes(a, steps, tiles, main, main_load, groups.count > 0)
     workers = a.workers - decode_workers
     mean = mean_load(main_load, a.heads, workers)
     if decodes > 0:

@@ -4,7 +4,7 @@
 #include "softmax.cuh"
 
 // Stores the thread's row r of O, times `norm`, into the row that starts at `to`.
-template <Type TYPE, int N>
+template <Type TYPE, bool PARTIAL = false, int N>
 DEVICE void store_row(bool wanted, char* to, const float (&o)[N], int r, float norm, auto id) {
   const u32 odd = lane() % 2;
   const u32 own = id.first_column() + (TYPE == FLOAT32 ? my_column() : odd * 8 + lane() % 4 / 2 * 4);
@@ -13,7 +13,9 @@ DEVICE void store_row(bool wanted, char* to, const float (&o)[N], int r, float n
     if (column_of(i) >= VALUE_SIZE) break;
     const bool inside = wanted && (VALUE_SIZE == VALUE_WIDTH || own + column_of(i) < VALUE_SIZE);
     char* at = to + column_of(i) * bytes_of(TYPE);
-    if constexpr (TYPE == FLOAT32) {
+    if constexpr (PARTIAL) {  // or the keys that stream through L2 would push it out before the merge
+      store_to_keep_if(inside, at, __float_as_uint(o[i] * norm), __float_as_uint(o[i + 1] * norm));
+    } else if constexpr (TYPE == FLOAT32) {
       store_if(inside, at, __float_as_uint(o[i] * norm), __float_as_uint(o[i + 1] * norm));
     } else {  // neighbouring lanes swap pairs, so that a quad fills a whole 32-byte sector
       const u32 left = pack<TYPE>(o[i] * norm, o[i + 1] * norm);
@@ -72,7 +74,7 @@ DEVICE void epilogue(const Args& a, const Item& item, auto id, float (&o)[N], So
 
     if (!INVARIANT && partial >= 0) {
       const i64 index = a.partial_index(partial + id.row(r), item.head);
-      store_row<FLOAT32>(row.real, reinterpret_cast<char*>(a.partial_out + index * VALUE_SIZE), o, r, norm, id);
+      store_row<FLOAT32, true>(row.real, reinterpret_cast<char*>(a.partial_out + index * VALUE_SIZE), o, r, norm, id);
       store_if(row.real && keeps_lse, a.partial_lse + index, lse);
     } else {
       store_row<OUT_TYPE>(row.real, a.out.data + offset_of(a.out, row), o, r, norm, id);

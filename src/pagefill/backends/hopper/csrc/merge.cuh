@@ -122,8 +122,7 @@ struct Merger {
         const bool exists = first + (i << log_lanes) < parts;
         lse[i] = exists ? __ldcg(a.partial_lse + index) : minus_infinity();
         UNROLL for (int c = 0; c < CHUNKS; c++)
-          if (exists && inside(task, c))
-            partial[i][c] = __ldcg(reinterpret_cast<const float4*>(a.partial_out + index * VALUE_SIZE + column(task, c)));
+          if (exists && inside(task, c)) partial[i][c] = load_last_time(a.partial_out + index * VALUE_SIZE + column(task, c));
       }
       UNROLL for (int i = 0; i < BATCH; i++) new_max = fmaxf(new_max, lse[i]);
       move_max(new_max);

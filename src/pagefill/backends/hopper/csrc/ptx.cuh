@@ -157,6 +157,14 @@ DEVICE void store_if(bool wanted, void* to, u32 low, u32 high) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
                ::"r"(u32(wanted)), "l"(to), "r"(low), "r"(high) : "memory");
 }
+// For words that are read once, soon, by `load_last_time`. L2 evicts them last.
+DEVICE void store_to_keep_if(bool wanted, void* to, u32 low, u32 high) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L2::cache_hint.v2.b32 [%1], {%2, %3}, %4;}"
+               ::"r"(u32(wanted)), "l"(to), "r"(low), "r"(high), "l"(policy) : "memory");
+}
+DEVICE float4 load_last_time(const float* from) { return __ldcs(reinterpret_cast<const float4*>(from)); }
 DEVICE u32 load_if(bool wanted, const u32* from, u32 otherwise) {
   asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2];}"
       : "+r"(otherwise) : "r"(u32(wanted)), "l"(from));
