@@ -40,6 +40,7 @@ SPREAD = {
     "sparse": problem(d=576, dv=512, page=64, group=16, latent=True, **INDEXED),
     "sparse-packed": packed(problem(BF16, E4M3, d=576, dv=512, page=64, group=16, latent=True, **INDEXED)),
     "sparse-128-heads": problem(d=576, dv=512, page=64, group=128, latent=True, **INDEXED),
+    "sparse-packed-128-heads": packed(problem(BF16, E4M3, 576, 512, 64, group=128, latent=True, **INDEXED)),
     "sparse-fp8-cache": problem(BF16, E4M3, d=576, dv=512, group=8, latent=True, **INDEXED, **BY_TOKEN),
     "window-and-sinks": problem(window=(4095, 0), sink_logits=True),
     "alibi": problem(alibi=True, invariant=True),

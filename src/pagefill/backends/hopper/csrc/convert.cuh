@@ -40,29 +40,30 @@ DEVICE void widen(u32 from, u32 to) {
   });
 }
 
-// Packed tokens become bf16. A lane takes a key, and a warp a block of its channels, which have one scale.
+// Packed tokens become bf16. A lane takes a key. A warp takes one block of its quantised channels, which have one
+// scale, and a quarter of the others. Loads run as far ahead as registers allow.
 template <class From, class To>
 DEVICE void unpack(u32 from, u32 to) {
-  constexpr int BLOCK_CHUNKS = SCALE_BLOCK / 16, QUANTISED_CHUNKS = PACKED_CHANNELS / 16;
+  constexpr int BLOCK = SCALE_BLOCK / 16, QUANTISED = PACKED_CHANNELS / 16, PLAIN = From::CHUNKS - PLAIN_AT / 16;  // chunks
+  constexpr int OWN = BLOCK + PLAIN / 4, AHEAD = FEW_HEADS_LOOP ? OWN : 1;
+  static_assert(PLAIN % 4 == 0 && 4 * OWN == QUANTISED + PLAIN);
   ROLLED for (int first = 0; first < From::ROWS; first += 32) {
     const u32 row = min(first + lane(), From::ROWS - 1u);  // spare lanes repeat the last
-    ROLLED for (u32 block = warp(); block < PACKED_CHANNELS / SCALE_BLOCK; block += 4) {
-      const float scale = in_shared<float>(from + From::at(row, QUANTISED_CHUNKS + block / 4) + block % 4 * 4);
-      const u32 source = opaque(from + From::at(row, block * BLOCK_CHUNKS));
-      const u32 target = opaque(to + To::at(row, 2 * block * BLOCK_CHUNKS));
-      uint4 next = load_chunk(source);
-      UNROLL for (int i = 0; i < BLOCK_CHUNKS; i++) {
-        const uint4 bytes = next;
-        if (i + 1 < BLOCK_CHUNKS) next = load_chunk(From::further(source, i + 1));
-        UNROLL for (int half = 0; half < 2; half++) {
-          const uint2 low = dequantise_four(half ? bytes.z : bytes.x, scale);
-          const uint2 high = dequantise_four(half ? bytes.w : bytes.y, scale);
-          store_chunk(To::further(target, 2 * i + half), {low.x, low.y, high.x, high.y});
-        }
+    const float scale = in_shared<float>(from + From::at(row, QUANTISED) + warp() * 4);
+    const u32 source = opaque(from + From::at(row, warp() * BLOCK));
+    const u32 target = opaque(to + To::at(row, 2 * warp() * BLOCK));
+    const auto plain = [](int i) { return 4 * (i - BLOCK) + warp(); };
+    uint4 chunks[OWN];
+    UNROLL for (int i = -AHEAD; i < OWN; i++) {
+      if (const int n = i + AHEAD; n < OWN)
+        chunks[n] = load_chunk(n < BLOCK ? From::further(source, n) : from + From::at(row, PLAIN_AT / 16 + plain(n)));
+      if (i >= BLOCK) store_chunk(to + To::at(row, 2 * QUANTISED + plain(i)), chunks[i]);
+      UNROLL for (int half = 0; half < 2 && 0 <= i && i < BLOCK; half++) {
+        const uint2 low = dequantise_four(half ? chunks[i].z : chunks[i].x, scale);
+        const uint2 high = dequantise_four(half ? chunks[i].w : chunks[i].y, scale);
+        store_chunk(To::further(target, 2 * i + half), {low.x, low.y, high.x, high.y});
       }
     }
-    ROLLED for (u32 chunk = warp(); chunk < From::CHUNKS - PLAIN_AT / 16; chunk += 4)
-      store_chunk(to + To::at(row, 2 * QUANTISED_CHUNKS + chunk), load_chunk(from + From::at(row, PLAIN_AT / 16 + chunk)));
   }
 }
 

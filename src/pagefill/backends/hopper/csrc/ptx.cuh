@@ -110,7 +110,7 @@ DEVICE void tma_load_bytes(u32 to, const char* from, int bytes, u32 barrier) {
 DEVICE void tma_prefetch(const TensorMap& map, int offset) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {0, 0, 0, 0, %1}];" ::"l"(&map), "r"(offset));
 }
-DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+DEVICE void prefetch_line(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // ---- Shared memory and registers ----

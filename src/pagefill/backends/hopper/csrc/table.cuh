@@ -25,11 +25,8 @@ struct TableRow {
     const u32 keys = iter.kv_len;
     const u32 key = iter.first_key(ahead) + WarpKeys::mine();
     if constexpr (FORM == VARLEN) return base + key;
-    if constexpr (KEY_INDICES) {  // each tile has a line of its own, which takes longer to come than a tile lasts
-      const auto index_of = [&](u32 n) { return reinterpret_cast<const u32*>(start) + n * a.options.key_indices.head; };
-      if (keys) prefetch_line(index_of(min(key + 4 * TILE_KEYS, keys - 1)));
-      return load_if(key < keys && ahead < iter.stop - iter.step, index_of(key), ~0u);
-    }
+    if constexpr (KEY_INDICES)
+      return load_if(key < keys && ahead < iter.stop - iter.step, reinterpret_cast<const u32*>(start) + key * a.options.key_indices.head, ~0u);
     const u64 index = min(key, keys - 1) / KEYS_PER_ENTRY;
     return keys ? __ldg(reinterpret_cast<const u32*>(start + index * a.entries.step)) : 0;
   }
