@@ -125,6 +125,15 @@ def test_random_trees(seed):
     judge(tree_rows(paths.values()), q_lens, workers=rng.choice([5, 132]), **shape)
 
 
+def test_more_requests_and_rows_than_the_planner_takes_at_a_time():
+    """The last group's members all come late, and the first request differs from its mates on the way."""
+    paths = forks([("a", 1024)], 160) + forks([("b", 512)], 96)
+    random.Random(0).shuffle(paths)
+    rows = tree_rows(forks([("a", 1024)], 1) + paths + forks([("c", 2560)], 32))
+    rows[0][10] = 99_999
+    assert judge(rows, [1] * 289) == (5 * 8 + 3 * 4 + 20 + 288 + 9, set())
+
+
 def test_a_long_prefix_is_both_shared_and_split():
     assert judge(tree_rows(forks([("root", 128 * 90)], 3)), [1] * 3) == (93, set())
 
