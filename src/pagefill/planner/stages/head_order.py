@@ -13,6 +13,8 @@ from pagefill.planner.stages.balance import COST, tally
 SHARING = constants(
     TILES=8,  # with fewer row tiles a request is bound by memory, which likes a token's heads read together
     ITEMS=64,  # unless it has so many items that its tiles would not run at the same time
+    HEADS=64,  # with this many, a wave taken record by record shares next to nothing
+    GAIN=8,  # so that sharing is worth more than 1 / GAIN of the time
 )
 
 
@@ -31,6 +33,7 @@ def count_by_head(
         # The last head's long records start late, so lengths may differ only by what half of that head's own
         # load can level. With many heads that is little, but sharing is worth more than the 1 / GAIN that it
         # may cost. Splits were made to fit the workers' loads, which must then move by less than those gain.
-        spread = mean // tl.where(unsplit < records, COST.GAIN, tl.minimum(2 * heads, COST.GAIN))
+        fraction = tl.where(heads >= SHARING.HEADS, SHARING.GAIN, tl.minimum(2 * heads, COST.GAIN))
+        spread = mean // tl.where(unsplit < records, COST.GAIN, fraction)
         count, _ = tally(steps, unsplit, tl.load(steps) - spread)
     return count
