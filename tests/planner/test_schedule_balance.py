@@ -85,6 +85,12 @@ def test_with_many_heads_and_no_groups_a_request_goes_head_by_head(lengths):
     assert finish <= 1.04 * mean
 
 
+def test_with_many_heads_a_short_prompt_does_too_though_it_ends_less_evenly():
+    plan, finish, mean = planned([(2048, 2048)], 128, 128)
+    assert header(plan).by_head == header(plan).records
+    assert finish <= (1 + 1 / 8) * mean
+
+
 def test_decodes_and_records_that_are_cut_do_not_go_head_by_head():
     assert header(planned(*BALANCED["verify"])[0]).by_head == 0
     plan, finish, mean = planned([(1100, 100_000)], 32, 8)
