@@ -130,9 +130,8 @@ def lay_out(geometry: Geometry, table: Table, tokens: int, least: Callable[[int,
     extents_at = members_at + members * _MEMBER
     drafts_at = extents_at + (ruled_tokens + 1) // 2 * 2 * _EXTENT
     order_at = drafts_at + drafts * _RECORD
-    sorted_at = order_at + 3 * drafts
     return Layout(
         requests, tiles, parts, members, shared_tokens, drafts + parts, partial_rows,
         merges_at, faults_at, listed_at, sources_at, row_masks_at, bits_at, requests_at, members_at,
-        extents_at, drafts_at, order_at, order_at + 2 * drafts, sorted_at, sorted_at + drafts,
+        extents_at, drafts_at, order_at, order_at + 2 * drafts, order_at + 3 * drafts, order_at + 4 * drafts,
     )  # fmt: skip

@@ -9,6 +9,7 @@ from pagefill.spec.problem import Problem
 
 SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 768  # barriers and items
+_DOUBLE_BUFFERED = 2  # the usual stages of stored tiles and of metadata
 
 # What a consumer thread's matrices may take of its registers.
 _FULL_REGISTERS = 192  # beside a producer of 40 registers
@@ -39,9 +40,9 @@ class Tiling(NamedTuple):
     """Whether unmasked tiles skip the row max. A tile may then be redone, so its K is held longer."""
     producer_registers: int
     warpgroups: int
-    stored_stages: int = 2
+    stored_stages: int = _DOUBLE_BUFFERED
     """Of an 8-bit cache's tiles that wait to be converted."""
-    metadata_stages: int = 2
+    metadata_stages: int = _DOUBLE_BUFFERED
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -154,7 +155,8 @@ def _stages(problem: Problem, rows: int, keys: int, width: int, wide_loop: bool)
     double_buffered = _metadata_words(problem) * keys * 4
     double_buffered += tile(keys, packed.nbytes if packed else head_size) if kv_bytes < q_bytes else 0
     double_buffered += tile(keys, width) if kv_bytes == 1 and not problem.v_transposed else 0
-    free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes) - 2 * double_buffered
+    free = SHARED_BYTES - _BOOKKEEPING_BYTES - tile(rows, head_size * q_bytes)
+    free -= _DOUBLE_BUFFERED * double_buffered
     free -= wide_loop * 128 * (keys + 8)
     values = tile(keys, width * q_bytes)
     if q_bytes == 1:  # by channel, with ones after each consumer's

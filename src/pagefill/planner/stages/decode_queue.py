@@ -55,7 +55,12 @@ def demote_decodes(a: Args, tiles: tl.tensor, B: tl.constexpr) -> None:
 
 @jit
 def survey_decodes(
-    a: Args, ranking: tl.tensor, tiles: tl.tensor, main: tl.tensor, main_load: tl.tensor, shares: tl.tensor
+    a: Args,
+    ranking: tl.tensor,
+    tiles: tl.tensor,
+    main: tl.tensor,
+    main_load: tl.tensor,
+    has_groups: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """How many records follow the `main` ones in `ranking`, their load, and the workers that start there."""
     records, load, workers = main * 0, main_load * 0, main * 0
@@ -64,7 +69,7 @@ def survey_decodes(
         load = total + records.to(tl.int64) * (FAR + COST.ITEM)
         # An eighth under their share, so that the shortest are left over to fill the main queue's gaps.
         # The records of a shared prefix leave wider gaps, and want memory too.
-        eighths = tl.where(shares, 5, 7)
+        eighths = tl.where(has_groups, 5, 7)
         workers = clip(
             (load * a.workers * eighths // (8 * (load + main_load)) + 1).to(tl.int32), 0, a.workers - 1
         )

@@ -31,7 +31,7 @@ def count_by_head(
     count = records * 0
     if (request_tiles >= SHARING.TILES) | (request_tiles > 1) & (request_tiles * heads >= SHARING.ITEMS):
         # The last head's long records start late, so lengths may differ only by what half of that head's own
-        # load can level. With many heads that is little, but sharing is worth more than the 1 / GAIN that it
+        # load can level. With many heads that is little, but sharing is worth more than the share that it
         # may cost. Splits were made to fit the workers' loads, which must then move by less than those gain.
         fraction = tl.where(heads >= SHARING.HEADS, SHARING.GAIN, tl.minimum(2 * heads, COST.GAIN))
         spread = mean // tl.where(unsplit < records, COST.GAIN, fraction)

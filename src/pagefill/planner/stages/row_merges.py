@@ -39,10 +39,9 @@ def place_members(a: Args, groups: Groups, B: tl.constexpr) -> None:
 def write_row_merges(a: Args, rows: tl.tensor, merges: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """After the split tiles' `merges`. Returns how many partial rows they list."""
     count, listed_so_far = a.layout.requests, rows * 0
-    for first in range(
-        0, rows, 4 * B.block
-    ):  # each row is a long chain of loads, so a thread follows several
-        number = first + tl.arange(0, 4 * B.block)
+    ROWS: tl.constexpr = 4 * B.block  # each is a long chain of loads, so a thread follows several
+    for first in range(0, rows, ROWS):
+        number = first + tl.arange(0, ROWS)
         real = number < rows
         b = last_at_most(
             member_at(a, 0) + MEMBER.FIRST_ROW, MEMBER.WORDS, number, number * 0, count, count - 1
