@@ -62,14 +62,25 @@ struct Consumer {
     if (!CONVERTED && (BOX == 0 || !all_seen)) fence_async_proxy();
   }
 
+  // Whether the tile needs no mask. With `key_indices`, this waits for the producer to say.
+  DEVICE bool is_unmasked(const TileIterator& iter) const {
+    if constexpr (!KEY_INDICES) return iter.unmasked();
+    metadata.wait_full();
+    bool seen = true;
+    UNROLL for (u32 first = 0; first < TILE_KEYS; first += 32)
+      seen &= in_shared<float>(metadata.tile() + KeyMetadata::SEEN + (first + lane()) % TILE_KEYS * 4) != 0;
+    return __all_sync(ALL_LANES, seen);
+  }
+
   // S = mask(options(S))
   template <int N>
   DEVICE void modify_scores(float (&s)[N], const TileIterator& iter, bool unmasked, auto who) const {
     const u32 first_key = iter.first_key() + who.first_key(), of_keys = metadata.tile() + who.first_key() * 4;
-    if constexpr (HAS_METADATA) metadata.wait_full();
+    if (HAS_METADATA && !(KEY_INDICES && unmasked)) metadata.wait_full();  // or `is_unmasked` has
     scores.apply(a, s, first_key, of_keys);
+    if (INT8_QK || unmasked) return;
     if constexpr (KEY_INDICES) mask_columns(s, of_keys + KeyMetadata::SEEN);
-    else if (!INT8_QK && !unmasked) apply_mask(a, s, item(), who, first_key);
+    else apply_mask(a, s, item(), who, first_key);
   }
 
   // Rounds P from fp32 into `p`, with any scales of V. Returns this thread's share of the tile's row sum.

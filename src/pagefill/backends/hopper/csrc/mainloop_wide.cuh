@@ -71,13 +71,13 @@ struct MainloopWide : Consumer {
       fence_cp_async<CONVERTS_KEYS>(iter.all_seen());
       issue_qk(s, queries, keys.tile(), id);
       handoff.wait_empty();
+      const bool unmasked = is_unmasked(iter);
       wgmma_wait<0>(s);
       release_keys(iter.at_last());
 
       // P = 2^(S - row_max)
-      modify_scores(s, iter, iter.unmasked(), id);
+      modify_scores(s, iter, unmasked, id);
       const PerRow correction = online_softmax(s, o);
-      release_metadata();
 
       // O += P V, for the left half of V
       if constexpr (!LATENT) {
@@ -86,6 +86,7 @@ struct MainloopWide : Consumer {
       }
       issue_pv<true>(o, p, values.tile(), 0);
       send<PV_STEPS>(correction);
+      release_metadata();
       if (!iter.at_last()) keys.wait_full();
       wgmma_wait<0>(o);
       values.release();

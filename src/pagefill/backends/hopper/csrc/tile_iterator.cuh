@@ -32,8 +32,8 @@ struct TileIterator {
     return planned + (HAS_SINK_TILES && planned < sink_steps ? 0 : gap);
   }
   DEVICE int first_key(int ahead = 0) const { return tile(ahead) * TILE_KEYS; }
-  // Every row sees every key of the tile, so it needs no mask.
-  DEVICE bool unmasked() const { return unmasked_start <= tile() && tile() < unmasked_stop; }
+  // Every row sees every key of the tile, so it needs no mask. The plan cannot know that of `key_indices`.
+  DEVICE bool unmasked() const { return !KEY_INDICES && unmasked_start <= tile() && tile() < unmasked_stop; }
   // How many unmasked tiles come next. Only with LAST_TILE_FIRST may they include the last step.
   DEVICE int unmasked_run() const {
     const int end = stop - !LAST_TILE_FIRST;
