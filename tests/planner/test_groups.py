@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pagefill.planner.layout import lay_out
-from pagefill.planner.plan_format import WHOLE, Listed, words
+from pagefill.planner.plan_format import WHOLE, Listed, row_merge_rows, words
 from pagefill.planner.scheduler import Scheduler
 from pagefill.spec.masking import describe_masking
 from pagefill.spec.table import Table
@@ -77,13 +77,13 @@ def judge(rows, q_lens, form="block_table", rule="none", **fields):
     assert bool(head.partial_rows) == bool(partials)
 
     for number, merge in enumerate(merges(plan)):
-        count = min(merge.q_len * group - merge.first_row, head.merge_rows) if number < head.merges else 1
-        for offset in range(count):
+        is_tile = number < head.merges
+        most = head.merge_rows if is_tile else row_merge_rows(group, planner.tile_rows)
+        for offset in range(min(merge.q_len * group - merge.first_row, most)):
             row = divmod(merge.q_start * group + merge.first_row + offset, group)
             parts = np.arange(merge.first_part, merge.first_part + merge.parts)
-            is_tile = number < head.merges
-            sources = parts * planner.tile_rows + offset if is_tile else plan[head.sources_at + parts]
-            found = [partials.pop(source) for source in sources]
+            sources = parts * planner.tile_rows if is_tile else plan[head.sources_at + parts]
+            found = [partials.pop(source + offset) for source in sources]
             assert row not in results and all(owner == row for owner, _ in found)
             results[row] = row, [name for _, names in found for name in names]
     assert not partials and len(results) == tokens * group
@@ -117,7 +117,7 @@ def test_random_trees(seed):
         parent = paths[rng.randrange(b)] if b else []
         paths[b] = [*parent[: rng.randint(0, 4)], (b, PAGE * rng.randint(3, rng.choice([40, 150, 700])))]
     shape = {
-        "group": rng.choice([1, 4, 7]),
+        "group": [1, 4, 7, 6, 4, 40][seed],
         "tile_rows": rng.choice([64, 192]),
         "tile_keys": rng.choice([80, 128]),
     }

@@ -13,7 +13,7 @@ from pagefill.jit.triton_language import constants, jit, overlap
 from pagefill.kv.addressing import power_of_two
 from pagefill.kv.spans import COLUMNS, table_args
 from pagefill.planner.layout import Geometry, Layout, PlanNotes
-from pagefill.planner.plan_format import MAX_CHECKERS, MAX_SHARES
+from pagefill.planner.plan_format import MAX_CHECKERS, MAX_SHARES, row_merge_rows
 from pagefill.planner.stages.args import Args, Build, Checks, RuleArgs
 from pagefill.planner.stages.bits import pack_bits
 from pagefill.planner.stages.entries import check_entries
@@ -83,7 +83,7 @@ class Pipeline:
         )
         self._a = a = Args(
             table_args(table, pages, page_size), layout[:-1], 0, 0, 0, tokens,
-            heads, group, tile_rows, tile_keys, workers,
+            heads, group, tile_rows, tile_keys, row_merge_rows(group, tile_rows), workers,
             geometry.has_decode_queue and requests > 1 and layout.tiles * heads > workers and data is None,
             table.keys_per_entry(page_size), -1 if key_indices is None else key_indices,
             masking if data is None else (False, FAR, FAR, 0),

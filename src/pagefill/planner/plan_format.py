@@ -15,6 +15,7 @@ in *partial rows*: row r of the scratch for KV head h is `r * heads + h`.
 """
 
 import ctypes
+import math
 
 from pagefill.jit.structs import I32, I64, Struct, array
 
@@ -42,7 +43,7 @@ class Header(Struct):
     merge_rows: I32
     """None of those has more real rows."""
     row_merges: I32
-    """These follow. Each is one row of a request that shares a prefix."""
+    """These follow. Each is `row_merge_rows` rows of a request that shares a prefix."""
     partial_rows: I32
     """About how many all the merges read."""
     by_head: I32
@@ -104,8 +105,8 @@ class Record(Struct):
 
 
 class Merge(Struct):
-    """Of a split row tile, whose part p begins at partial row `(first_part + p) * tile_rows`; or of one row,
-    whose part p is the partial row that word `sources_at + first_part + p` names.
+    """Of a split row tile, whose part p begins at partial row `(first_part + p) * tile_rows`; or a row merge,
+    whose part p begins at the partial row that word `sources_at + first_part + p` names.
 
     A split tile whose rows have merges of their own has a `q_len` of 0.
     """
@@ -209,6 +210,11 @@ WHOLE = -1
 
 def words(struct: type[Struct]) -> int:
     return ctypes.sizeof(struct) // 4
+
+
+def row_merge_rows(group: int, tile_rows: int) -> int:
+    """So many of a token's rows lie in one tile, wherever the token is listed."""
+    return math.gcd(group, tile_rows)
 
 
 def partial_slots(workers: int) -> int:

@@ -11,6 +11,7 @@ from pagefill.backends.triton.tiling import Tiling
 from pagefill.jit.triton_language import TYPES
 from pagefill.kv.addressing import power_of_two
 from pagefill.kv.elements import Format, format_of
+from pagefill.planner.plan_format import row_merge_rows
 from pagefill.spec.cache import VECTOR_BYTES
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Form, Rule
@@ -81,11 +82,13 @@ class MergeBuild(NamedTuple):
     value_width: int
     group: int
     tile_rows: int
+    row_merge_rows: int
 
     @classmethod
     def of(cls, build: Build) -> "MergeBuild":
         width = power_of_two(build.value_width * build.slices)
-        return cls(build.out_type, build.out_alignment, build.value_size, width, build.group, build.tile_rows)
+        rows = build.group, build.tile_rows, row_merge_rows(build.group, build.tile_rows)
+        return cls(build.out_type, build.out_alignment, build.value_size, width, *rows)
 
 
 def describe_build(problem: Problem, chip: Chip, tiling: Tiling) -> Build:

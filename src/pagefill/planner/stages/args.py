@@ -64,6 +64,7 @@ class Args(Struct):
     group: I32
     tile_rows: I32
     tile_keys: I32
+    row_merge_rows: I32
     workers: I32
     has_decode_queue: I32
     keys_per_entry: I32

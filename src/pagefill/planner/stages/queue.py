@@ -49,7 +49,8 @@ def write_queue(a: Args, groups: Groups, B: tl.constexpr) -> None:
     if merges > 0:
         tl.debug_barrier()
         write_parts(a, merges, merges + added, splits.long, B)
-    row_merges, partial_rows = (groups.partials - groups.listed) * a.group, (merges + added) * merge_rows
+    row_merges = (groups.partials - groups.listed) * a.group // a.row_merge_rows
+    partial_rows = (merges + added) * merge_rows
     if row_merges > 0:
         partial_rows += write_row_merges(a, row_merges, merges, B)
 

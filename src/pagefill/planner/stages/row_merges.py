@@ -1,7 +1,7 @@
 """A member of a group has a partial result from its own keys, and one from each of its groups' row tiles.
 
-Any of those tiles may be split too, and neighbouring rows may lie in different ones. So each row of a member
-gets a Merge of its own, which lists its partial rows.
+Any of those tiles may be split too, and neighbouring rows may lie in different ones. So a member's rows have
+*row merges*, which list their partial rows. Each is for as many rows as always lie together.
 """
 
 import triton.language as tl
@@ -36,17 +36,15 @@ def place_members(a: Args, groups: Groups, B: tl.constexpr) -> None:
 
 
 @jit_apart
-def write_row_merges(a: Args, rows: tl.tensor, merges: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def write_row_merges(a: Args, row_merges: tl.tensor, merges: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """After the split tiles' `merges`. Returns how many partial rows they list."""
-    count, listed_so_far = a.layout.requests, rows * 0
-    ROWS: tl.constexpr = 4 * B.block  # each is a long chain of loads, so a thread follows several
-    for first in range(0, rows, ROWS):
-        number = first + tl.arange(0, ROWS)
-        real = number < rows
-        b = last_at_most(
-            member_at(a, 0) + MEMBER.FIRST_ROW, MEMBER.WORDS, number, number * 0, count, count - 1
-        )
-        row = number - tl.load(member_at(a, b) + MEMBER.FIRST_ROW)
+    count, listed_so_far = a.layout.requests, row_merges * 0
+    AT_ONCE: tl.constexpr = 2 * B.block  # each is a long chain of loads, so a thread follows several
+    for first in range(0, row_merges, AT_ONCE):
+        number = first + tl.arange(0, AT_ONCE)
+        real, row = number < row_merges, number * a.row_merge_rows
+        b = last_at_most(member_at(a, 0) + MEMBER.FIRST_ROW, MEMBER.WORDS, row, row * 0, count, count - 1)
+        row -= tl.load(member_at(a, b) + MEMBER.FIRST_ROW)
         parts, source = number * 0, number * 0
         for writes in range(2):  # the first pass only counts
             source = listed_so_far + tl.cumsum(parts, 0) - parts
@@ -58,7 +56,7 @@ def write_row_merges(a: Args, rows: tl.tensor, merges: tl.tensor, B: tl.constexp
         tl.store(merge + MERGE.FIRST_PART, source, real)
         tl.store(merge + MERGE.PARTS, parts, real)
         listed_so_far += tl.sum(parts, 0)
-    return listed_so_far
+    return listed_so_far * a.row_merge_rows
 
 
 @jit

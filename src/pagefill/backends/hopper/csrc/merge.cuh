@@ -55,36 +55,38 @@ DEVICE MergeShare note_finish(const Args& a) {
 // What the merge needs of the plan. The wait empties L1, so before it the first merges are copied to the queries'
 // stage, which is free by then.
 struct Merges {
-  static constexpr u32 COPIED = 128;
+  static constexpr u32 COPIED = 128, ROW_MERGE_ROWS = gcd(GROUP, TILE_ROWS);
   u32 tiles, tile_rows, rows;
   const Merge* all;
   Merge* copies;
   const u32* sources;
 
   DEVICE explicit Merges(const Plan& plan)
-      : tiles(header().merges), tile_rows(tiles * header().merge_rows), rows(tile_rows + header().row_merges),
-        all(&plan.merge(0)), copies(&in_shared<Merge>(fresh(QueryRing().tile()))), sources(plan.sources()) {}
+      : tiles(header().merges), tile_rows(tiles * header().merge_rows),
+        rows(tile_rows + header().row_merges * ROW_MERGE_ROWS), all(&plan.merge(0)),
+        copies(&in_shared<Merge>(fresh(QueryRing().tile()))), sources(plan.sources()) {}
 
   DEVICE void copy_first(u32 number) const {
     if (number < min(tiles, COPIED)) copies[number] = all[number];
   }
 };
 
-// The rows that are merged: those of the split tiles, row by row, and then those that have a merge of their own.
+// The rows that are merged: those of the split tiles, row by row, and then those of the row merges.
 struct MergedRow {
   Merge merge;
-  u32 row_in_tile;
+  u32 offset;  // from the merge's first row
   bool of_tile;
 
   DEVICE MergedRow(const Merges& merges, u32 index) {
     of_tile = index < merges.tile_rows;
-    row_in_tile = of_tile ? index / merges.tiles : 0;
-    const u32 number = of_tile ? index - row_in_tile * merges.tiles : index - merges.tile_rows + merges.tiles;
+    const u32 later = index - merges.tile_rows;
+    offset = of_tile ? index / merges.tiles : later % Merges::ROW_MERGE_ROWS;
+    const u32 number = of_tile ? index - offset * merges.tiles : merges.tiles + later / Merges::ROW_MERGE_ROWS;
     merge = (of_tile && number < Merges::COPIED ? merges.copies : merges.all)[number];
   }
   DEVICE u32 partial_row(const Merges& merges, int part) const {
     const u32 number = merge.first_part + part;
-    return load_if(!of_tile && part < merge.parts, merges.sources + number, number * TILE_ROWS + row_in_tile);
+    return load_if(!of_tile && part < merge.parts, merges.sources + number, number * TILE_ROWS) + offset;
   }
 };
 
@@ -103,7 +105,7 @@ struct Merger {
     const bool is_rehearsal = rehearses(a);
     const u32 head = task / TASKS_PER_ROW % a.kv_heads, own_part = lane() >> (5 - log_lanes);
     const MergedRow merged(merges, task / TASKS_PER_ROW / a.kv_heads);
-    const Row row(merged.merge, head, merged.row_in_tile);
+    const Row row(merged.merge, head, merged.offset);
     const u32 parts = wanted && row.real ? merged.merge.parts : 0;
     float row_max = NO_MAX, row_sum = 0, o[CHUNKS][4] = {};
     const auto move_max = [&](float new_max) {

@@ -17,12 +17,12 @@ def merge_splits(a: Args, B: tl.constexpr) -> None:
     plan = pointer(a.plan, tl.int32, 16)
     tiles = tl.load(plan + HEADER.MERGES)
     tile_rows = tiles * tl.load(plan + HEADER.MERGE_ROWS)
-    tasks = (tile_rows + tl.load(plan + HEADER.ROW_MERGES)) * a.kv_heads
+    tasks = (tile_rows + tl.load(plan + HEADER.ROW_MERGES) * B.row_merge_rows) * a.kv_heads
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         index, head = task // a.kv_heads, task % a.kv_heads
         of_tile = index < tile_rows
-        row = tl.where(of_tile, index // tl.maximum(tiles, 1), 0)
-        number = tl.where(of_tile, index - row * tiles, index - tile_rows + tiles)
+        row = tl.where(of_tile, index // tl.maximum(tiles, 1), (index - tile_rows) % B.row_merge_rows)
+        number = tl.where(of_tile, index - row * tiles, tiles + (index - tile_rows) // B.row_merge_rows)
         merge = plan + tl.load(plan + HEADER.MERGES_AT) + number * MERGE.WORDS
         packed = tl.load(merge + MERGE.FIRST_ROW) + row
         q_len = tl.load(merge + MERGE.Q_LEN)
@@ -54,7 +54,7 @@ def merge_row(
     out = tl.zeros([B.value_width], tl.float32)
     for first in range(start, stop, BATCH):
         part = first + tl.arange(0, BATCH)
-        partial = tl.load(sources + part, (part < stop) & ~of_tile, other=part * B.tile_rows + row)
+        partial = tl.load(sources + part, (part < stop) & ~of_tile, other=part * B.tile_rows) + row
         index = partial * a.kv_heads + head
         lse = tl.load(pointer(a.partial_lse, tl.float32, 16) + index, part < stop, other=-math.inf)
         source = pointer(a.partial_out, tl.float32, 16) + index[:, None] * B.value_size + column[None, :]
