@@ -51,7 +51,8 @@ def pytest_collection_modifyitems(config, items):
         fixtures = getattr(item, "fixturenames", ())
         name = item.callspec.params.get("backend") if "backend" in fixtures else "cpu"
         interpreted = name == "triton" and not torch.cuda.is_available() and _is_interpreted(config, item)
-        if "gpu" in fixtures or (name != "cpu" and not interpreted):
+        plans_on_gpu = item.path.parent.name == "planner" and torch.cuda.is_available()
+        if "gpu" in fixtures or plans_on_gpu or (name != "cpu" and not interpreted):
             item.add_marker(pytest.mark.gpu)
     if config.getoption("sample"):
         _skip_all_but_a_sample(items)

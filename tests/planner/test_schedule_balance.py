@@ -91,6 +91,13 @@ def test_with_many_heads_a_short_prompt_does_too_though_it_ends_less_evenly():
     assert finish <= (1 + 1 / 8) * mean
 
 
+@pytest.mark.parametrize("has_decode_queue", [False, True])
+def test_requests_of_two_row_tiles_go_head_by_head_only_beside_a_decode_queue(has_decode_queue):
+    lengths = [(64, 8192)] * 10 + [(1, 1500)] * 60
+    plan, _, _ = planned(lengths, 32, 8, split=False, has_decode_queue=has_decode_queue)
+    assert header(plan).by_head == 20 * has_decode_queue
+
+
 def test_decodes_and_records_that_are_cut_do_not_go_head_by_head():
     assert header(planned(*BALANCED["verify"])[0]).by_head == 0
     plan, finish, mean = planned([(1100, 100_000)], 32, 8)

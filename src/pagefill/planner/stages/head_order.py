@@ -24,12 +24,15 @@ def count_by_head(
     records: tl.tensor,
     unsplit: tl.tensor,
     request_tiles: tl.tensor,
+    has_decode_queue: tl.tensor,
     mean: tl.tensor,
     heads: tl.tensor,
 ) -> tl.tensor:
     """The first `unsplit` of the `records` are whole. The longest one's request has `request_tiles`."""
     count = records * 0
-    if (request_tiles >= SHARING.TILES) | (request_tiles > 1) & (request_tiles * heads >= SHARING.ITEMS):
+    # Beside a decode queue, a request's tiles could fall into two waves, each of which would fetch its keys.
+    run_apart = (request_tiles * heads >= SHARING.ITEMS) | has_decode_queue
+    if (request_tiles >= SHARING.TILES) | (request_tiles > 1) & run_apart:
         # The last head's long records start late, so lengths may differ only by what half of that head's own
         # load can level. With many heads that is little, but sharing is worth more than the share that it
         # may cost. Splits were made to fit the workers' loads, which must then move by less than those gain.

@@ -56,7 +56,8 @@ def write_queue(a: Args, groups: Groups, B: tl.constexpr) -> None:
 
     longest = draft_of(a, tile_at(a, 0, main > 0))
     request_tiles = tl.load(longest + RECORD.Q_LEN, main > 0, other=0) * a.group // a.tile_rows
-    tl.store(plan + HEADER.BY_HEAD, count_by_head(steps, main, unsplit, request_tiles, mean, a.heads))
+    by_head = count_by_head(steps, main, unsplit, request_tiles, decodes > 0, mean, a.heads)
+    tl.store(plan + HEADER.BY_HEAD, by_head)
     tl.store(plan + HEADER.RECORDS, main + decodes + added)
     tl.store(plan + HEADER.MERGES, merges)
     tl.store(plan + HEADER.MERGE_ROWS, merge_rows)

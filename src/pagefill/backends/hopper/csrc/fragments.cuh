@@ -32,7 +32,10 @@ struct ConsumerId {
   DEVICE u32 row(int r) const { return first_row() + warp() * 16 + lane() / 4 + 8 * r; }
 };
 
-// The same in mainloop_few_rows.cuh, where all the consumers' warps have the same rows.
+// Among all the consumers' warps, which follow the producer's.
+DEVICE int consumer_warp() { return uniform(int(threadIdx.x) / 32 - 4); }
+
+// Which of those a warp is in mainloop_few_rows.cuh, where they all have the same rows.
 struct ConsumerWarp {
   static constexpr int ROWS = 16, WIDTH = round_up(ceil_div(VALUE_WIDTH, 4 * CONSUMERS), 16);
   int index;

@@ -17,7 +17,7 @@ struct MainloopFewRows {
   const ConsumerWarp id;
   float o[ConsumerWarp::WIDTH / 2] = {};
 
-  DEVICE explicit MainloopFewRows(Consumer& consumer) : c(consumer), id{uniform(int(threadIdx.x) / 32 - 4)} {}
+  DEVICE explicit MainloopFewRows(Consumer& consumer) : c(consumer), id{consumer_warp()} {}
 
   DEVICE Shared& shared(int slice) const { return in_shared<Shared>(c.keys.tile() + KeyTile::at(16 * slice, 0)); }
   DEVICE bool has_keys() const { return KEY_SLICES == 4 * CONSUMERS || id.index < KEY_SLICES; }

@@ -161,7 +161,7 @@ struct Merger {
   // Warps are dealt across blocks, so that few rows still spread wide.
   static DEVICE void run(const Args& a, const Merges& merges, u32 rows, MergeShare share, u32 log_lanes) {
     const u32 tasks = rows * TASKS_PER_ROW, of_warp = 32 >> log_lanes;
-    u32 first = (uniform(threadIdx.x / 32 - 4) * share.blocks + share.index) * of_warp;
+    u32 first = (consumer_warp() * share.blocks + share.index) * of_warp;
     ROLLED for (; first < tasks; first += share.blocks * 4 * CONSUMERS * of_warp) {
       const u32 task = first + (lane() & of_warp - 1);
       run_task(a, merges, min(task, tasks - 1), task < tasks, log_lanes);
