@@ -10,6 +10,7 @@ CASES = {
     "plain": LONG,
     "not_causal": LONG.but(causal=False),
     "one_kv_head": LONG.but(q_heads=7, kv_heads=1),
+    "many_rows_of_many_parts": Case([(64, 8000)], q_heads=32, head_size=128),
     "among_others": Case([(1, 9000), (130, 130), (0, 5), (70, 12_000), (2, 0), (1, 64)], padding=3),
     "decodes_aside": Case([(1, 130 + 7 * n) for n in range(40)] + [(900, 1000)], q_heads=32, kv_heads=16),
     "window_and_sink_tokens": LONG.but(window=(9000, 0), sink_tokens=4),

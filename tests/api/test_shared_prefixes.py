@@ -114,6 +114,13 @@ def test_shapes(backend, case):
     check(case, backend, "direct")
 
 
+@pytest.mark.parametrize("head_size", [72, 128])
+@pytest.mark.parametrize("count", [24, 96, 288])
+@on_gpus
+def test_the_merge_at_each_width_of_task(backend, count, head_size):
+    check(tree((1, 1024), count=count, head_size=head_size, q_heads=32, kv_heads=4), backend, "direct")
+
+
 @each("options", OPTIONS)
 def test_options(backend, options):
     check(DRAFTS.but(**options), backend, "direct")

@@ -169,12 +169,15 @@ struct Merger {
   }
 };
 
-// Run by a block's consumers after its last item. Few rows have many parts, and many rows few.
+// Run by a block's consumers after its last item. Each turn of a task waits for memory, so tasks are sized for the
+// fewest turns: few rows have many parts, which are dealt to lanes, and many rows take more columns at a time.
 DEVICE void merge_parts(const Args& a) {
   const Merges merges(a.plan());
   const u32 rows = merges.rows * a.kv_heads, chunks = rows * (VALUE_SIZE / 4);
   const u32 threads = blocks_to_merge(a) * 128 * CONSUMERS;
   const u32 log_lanes = (chunks <= threads / 2) + (chunks <= threads / 4) + (chunks <= threads / 8);
+  constexpr bool HAS_ROOM_FOR_EIGHT = CONSUMER_REGISTERS >= 208;
+  const bool in_pairs = chunks <= 2 * threads && header().partial_rows > merges.rows * Merger<4>::BATCH;
   barrier_sync(ALL_CONSUMERS, 128 * CONSUMERS);
   merges.copy_first(threadIdx.x - 256);
   const bool is_rehearsal = rehearses(a);  // its share is as one of so many blocks that it has a single turn
@@ -187,6 +190,7 @@ DEVICE void merge_parts(const Args& a) {
   const bool counts = !is_rehearsal && threadIdx.x == 128 * CONSUMERS + 127;  // whose warp is the last to get a task
   const int blocks_before = count_block(counts, a);
   if (chunks <= threads) Merger<1>::run(a, merges, rows, share, log_lanes);
-  else Merger<4>::run(a, merges, rows, share, 0);
+  else if (chunks <= 4 * threads || !HAS_ROOM_FOR_EIGHT) Merger<4>::run(a, merges, rows, share, in_pairs);
+  else Merger<8>::run(a, merges, rows, share, 0);
   reset_if_last(counts, a, blocks_before, share.blocks);
 }
