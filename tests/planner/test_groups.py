@@ -110,14 +110,14 @@ def test_a_tree_in_any_order_is_read_once(form, rule):
     assert judge(tree_rows(paths), [2] * 10, form, rule) == (4 + 2 * 8 + 8 + 2 * 8, set())
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_trees(seed):
+@pytest.mark.parametrize(("seed", "group"), list(enumerate([1, 4, 7, 6, 4, 40])))
+def test_random_trees(seed, group):
     rng, paths = random.Random(seed), defaultdict(list)
     for b in range(rng.choice([2, 9, 24])):
         parent = paths[rng.randrange(b)] if b else []
         paths[b] = [*parent[: rng.randint(0, 4)], (b, PAGE * rng.randint(3, rng.choice([40, 150, 700])))]
     shape = {
-        "group": [1, 4, 7, 6, 4, 40][seed],
+        "group": group,
         "tile_rows": rng.choice([64, 192]),
         "tile_keys": rng.choice([80, 128]),
     }

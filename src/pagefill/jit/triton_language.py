@@ -67,11 +67,6 @@ def low_word_at(values: Column, offset: tl.tensor) -> tl.tensor:
 
 
 @jit
-def low_word(values: Column, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(low_word_at(values, offset), mask, other=0)
-
-
-@jit
 def read(values: Column, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return read_at(values, index.to(tl.int64) * values.stride, mask)
 

@@ -117,13 +117,13 @@ def lay_out(geometry: Geometry, table: Table, tokens: int, least: Callable[[int,
         if table.rule != "key_ranges":
             bits = table.rule_data.shape[0] // 32 + 2 * tokens  # a row's ends may each add a word
     drafts, shared_rows = tiles + members, shared_tokens * group
-    partial_rows, merge_rows = parts * tile_rows + shared_rows, row_merge_rows(group, tile_rows)
+    partial_rows, together = parts * tile_rows + shared_rows, row_merge_rows(group, tile_rows)
 
     merges_at = _HEADER + (drafts + parts) * _RECORD
-    faults_at = merges_at + (parts + shared_rows // merge_rows) // 2 * _MERGE
+    faults_at = merges_at + (parts + shared_rows // together) // 2 * _MERGE
     listed_at = faults_at + (requests // 4 + 1) * 4 + MAX_CHECKERS
     sources_at = listed_at + shared_tokens * _LISTED
-    row_masks_at = sources_at + (least(members, 1) * (partial_rows // merge_rows) + 3) // 4 * 4
+    row_masks_at = sources_at + (least(members, 1) * (partial_rows // together) + 3) // 4 * 4
     bits_at = row_masks_at + ruled_tokens * _ROW_MASK
     requests_at = bits_at + (bits + 3) // 4 * 4
     members_at = requests_at + (requests + 1 + members) * _REQUEST

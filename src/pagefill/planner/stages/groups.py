@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word, low_word_at
+from pagefill.jit.triton_language import anywhere, constants, jit, jit_apart, low_word_at
 from pagefill.kv.spans import FAR
 from pagefill.planner.plan_format import MAX_DEPTH
 from pagefill.planner.stages.args import (
@@ -106,7 +106,8 @@ def write_probes(a: Args, is_first_round: tl.tensor, B: tl.constexpr) -> None:
         else:
             limit, group = tl.load(member + MEMBER.LIMIT, real, 0), tl.load(member + MEMBER.GROUP, real, 0)
         index = (stop * a.tile_keys - 1) // a.keys_per_entry
-        entry = low_word(a.table.entries, base + index.to(tl.int64) * a.table.entries.stride, stop <= limit)
+        offset = base + index.to(tl.int64) * a.table.entries.stride
+        entry = tl.load(low_word_at(a.table.entries, offset), stop <= limit, 0)
         probe = tl.where(stop <= limit, group.to(tl.int64) << 32 | entry.to(tl.uint32).to(tl.int64), alone(b))
         tl.store(wide(member + MEMBER.PROBE), probe, real)
 

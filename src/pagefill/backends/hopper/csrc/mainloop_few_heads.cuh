@@ -11,7 +11,7 @@ struct MainloopFewHeads : MainloopWide {
   using MainloopWide::MainloopWide;
 
   // Each warp of the first consumer takes a slice of 16 keys, over a part of the channels.
-  static constexpr int SLICES = TILE_KEYS / 16, PARTS = SLICES < 4 ? 4 / SLICES : 1;
+  static constexpr int SLICES = TILE_KEYS / 16, PARTS = SLICES < 4 ? 4 / SLICES : 1;  // builds of wider tiles parse this too
 
   struct ValueWarp : ConsumerWarp {
     DEVICE u32 first_column() const { return index * (VALUE_WIDTH / 4); }
