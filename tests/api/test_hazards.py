@@ -7,7 +7,8 @@ import torch
 
 import pagefill
 from api_support import assert_same, everywhere, running
-from cases import BF16, E4M3, FP16, Case, build, check, check_call, draw
+from case_tables import Shared
+from cases import BF16, E4M3, FP16, FP32, Case, assert_only_nan, build, check, check_call, draw
 
 PATHS = ("direct", "gather")
 # The Hopper kernel finds a row's max in another way for each.
@@ -106,6 +107,35 @@ def test_one_late_key_that_scores_1000_above_the_rest(backend, path, q_len, late
     data.k[late, :, 0] = 256
     out, _ = check(case, backend, path, data)
     assert torch.equal(out, data.v[late].bfloat16().repeat_interleave(2, 0).expand_as(out))
+
+
+@each_head
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_nan_query_does_not_hide_that_another_overflows(backend, heads, invariant):
+    """Rows 0 and 8 lie in one thread's registers. Only row 8 has a score far above the rest."""
+    case = Case([(20, 700)], q_heads=1, kv_heads=1, invariant=invariant, **heads)
+    data = draw(case, backend.device)
+    data.q[..., 0], data.k[..., 0] = 0, 0
+    data.q[8, :, 0], data.k[300, :, 0] = 32, 256
+    call = build(case, backend.device, data)
+    expected = call.expected()
+    call.q[0] = torch.nan
+    assert_only_nan(call, backend, expected, 0)
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@each_head
+@pytest.mark.parametrize("shares", [False, True])
+def test_the_weight_of_a_decodes_best_key_is_not_rounded(backend, heads, shares):
+    """There are too many requests to split, and the key lies in the middle, with over 99% of the weight."""
+    pairs = [Shared((n, n + 1), 768) for n in range(0, 280, 2)]
+    case = Case([(1, 800)] * 280, kv_heads=1, out_dtype=FP32, shared=pairs * shares, **heads)
+    data = draw(case, backend.device)
+    data.q[..., -1], data.k[..., -1] = 2, 0
+    data.k[300::800, :, -1] = 7 * case.head_size**0.5
+    call = build(case, backend.device, data)
+    out, wanted = call.run(backend, "direct")[0], call.reference()
+    assert (out - wanted).norm() < 2**-13 * wanted.norm()  # rounding it to bf16 would give about 2^-9
 
 
 @each_head

@@ -63,10 +63,13 @@ def judge(rows, q_lens, form="block_table", rule="none", **fields):
     results, partials, flagged = {}, {}, set()
     for record in records(plan):
         steps = range(record.first_step, record.first_step + record.steps)
-        assert not record.is_group or record.unmasked_start <= steps[0] <= steps[-1] < record.unmasked_stop
+        assert not record.members or record.unmasked_start <= steps[0] <= steps[-1] < record.unmasked_stop
+        if record.members:  # requests with no tokens may count too
+            listed = plan[head.listed_at + (record.q_start + np.arange(record.q_len)) * words(Listed)]
+            assert 0 <= record.members - np.isin(listed, bounds(q_lens)).sum() <= q_lens.count(0)
         for offset in range(min(record.q_len * group - record.first_row, planner.tile_rows)):
             token, q_head = divmod(record.q_start * group + record.first_row + offset, group)
-            token = int(plan[head.listed_at + token * words(Listed)]) if record.is_group else token
+            token = int(plan[head.listed_at + token * words(Listed)]) if record.members else token
             flagged |= {token} if record.flagged else set()
             store, key = (results, (token, q_head))
             if record.partial != WHOLE:

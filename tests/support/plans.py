@@ -110,7 +110,7 @@ def records(plan):
     found = _listed(plan, Record, words(Header), head.records)
     for record in found:
         faults = plan[head.faults_at + record.request * head.shares :][: head.shares]
-        if any(head.checker_faults) and record.kv_len > 0 and not record.is_group and faults.any():
+        if any(head.checker_faults) and record.kv_len > 0 and not record.members and faults.any():
             names = list(vars(record))
             vars(record).update(dict.fromkeys(names[names.index("kv_len") :], 0), flagged=1)
     return found

@@ -73,9 +73,9 @@ class Record(Struct):
     """At least 1, even if no row sees a key."""
     partial: I32
     """The partial row of the tile's first row, or WHOLE."""
-    is_group: I32
-    """Whether the rows are those of a group that shares these keys. Then `q_start` counts Listed tokens,
-    every tile is unmasked, and faults do not apply: each member's own record has them."""
+    members: I32
+    """0, unless the rows are those of a group of so many requests, which share these keys. Then `q_start`
+    counts Listed tokens, every tile is unmasked, and faults do not apply: members' own records have them."""
 
     q_start: I32
     """The request's first token in q."""
@@ -166,6 +166,9 @@ class Request(Struct):
     base: I64
     mask: I64
     """The offset of its block of the mask."""
+    members: I32
+    """Only a group has this."""
+    unused: array(I32, 3)  # type: ignore[valid-type]
 
 
 class Member(Struct):

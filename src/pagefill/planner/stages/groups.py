@@ -228,6 +228,7 @@ def form_groups(a: Args, groups: Groups, B: tl.constexpr) -> Groups:
         tl.store(group + REQUEST.Q_LEN, tokens, formed)
         tl.store(group + REQUEST.KV_LEN, mates.common * a.tile_keys, formed)
         tl.store(group + REQUEST.FLAGGED, 0, formed)
+        tl.store(group + REQUEST.MEMBERS, mates.count, formed)
         tl.store(group + REQUEST.FIRST_TILE, a.layout.tiles + tile_stop - tiles, formed)
         tl.store(group + REQUEST.FIRST_STEP, start, formed)
         tl.store(group + REQUEST.PARTIAL, a.layout.parts * a.tile_rows + listed * a.group, formed)

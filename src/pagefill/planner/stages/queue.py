@@ -105,7 +105,7 @@ def write_record(
     tl.store(record + RECORD.FIRST_STEP, tl.load(draft + RECORD.FIRST_STEP, wanted) + skipped, wanted)
     tl.store(record + RECORD.STEPS, steps, wanted)
     tl.store(record + RECORD.PARTIAL, partial, wanted)
-    tl.store(record + RECORD.IS_GROUP, tl.load(draft + RECORD.IS_GROUP, wanted), wanted)
+    tl.store(record + RECORD.MEMBERS, tl.load(draft + RECORD.MEMBERS, wanted), wanted)
 
 
 @jit

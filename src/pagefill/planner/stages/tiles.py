@@ -43,7 +43,7 @@ def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
         q_start, q_len = tl.load(request + REQUEST.Q_START), tl.load(request + REQUEST.Q_LEN)
         kv_len, base = tl.load(request + REQUEST.KV_LEN), tl.load(wide(request + REQUEST.BASE))
         flagged, first_step = tl.load(request + REQUEST.FLAGGED), tl.load(request + REQUEST.FIRST_STEP)
-        partial = tl.load(request + REQUEST.PARTIAL)
+        partial, members = tl.load(request + REQUEST.PARTIAL), tl.load(request + REQUEST.MEMBERS, is_group, 0)
         first_row = (tile - tl.load(request + REQUEST.FIRST_TILE)) * a.tile_rows
         used = (tile < tiles) & (first_row < q_len * a.group)
         first = first_row // a.group
@@ -87,7 +87,7 @@ def draft_tiles(a: Args, groups: Groups, B: tl.constexpr) -> None:
         tl.store(words_at(a, a.layout.ranking_at) + tile, tl.where(used, steps, -FAR), tile < tiles)
         draft = words_at(a, a.layout.drafts_at) + tile * RECORD.WORDS
         partial = tl.where(partial == WHOLE, WHOLE, partial + first_row)
-        store_four(draft + RECORD.FIRST_STEP, first_step, steps, partial, is_group.to(tl.int32), used)
+        store_four(draft + RECORD.FIRST_STEP, first_step, steps, partial, members, used)
         store_four(draft + RECORD.Q_START, q_start, q_len, first_row, flagged, used)
         store_four(draft + RECORD.KV_LEN, kv_len, tl.where(sound, b, 0), sink_steps, gap, used)
         store_four(draft + RECORD.UNMASKED_START, unmasked_start, unmasked_stop, start, stop, used)

@@ -9,7 +9,7 @@ struct Args : Arguments {
   DEVICE int busy_blocks() const { return min(items(), int(gridDim.x)); }  // the others have no item
   DEVICE u32 partial_index(u32 partial_row, u32 head) const { return partial_row * kv_heads + head; }
   DEVICE Row with_token(Row row, const Item& item) const {
-    row.token = load_if(item.is_group, plan().listed_token(row.token), u32(row.token));
+    row.token = load_if(item.members > 0, plan().listed_token(row.token), u32(row.token));
     return row;
   }
   DEVICE float* lse_of(const Row& row) const { return lse + i64(row.token) * kv_heads * GROUP + row.q_head; }

@@ -75,8 +75,8 @@ template <class Operand>
 struct Loader {
   Choose<Operand::CONVERTS, typename Operand::StoredRing, typename Operand::ReadyRing> ring;
 
-  DEVICE void load(const Args& a, const KeyLocation& location) {
-    ring.wait_empty();
+  DEVICE void load(const Args& a, const KeyLocation& location, bool throttled = false) {
+    (throttled ? ring.next() : ring).wait_empty();  // stages are released in order
     if (INT8_QK || (Operand::HAS_TMA && location.all_seen)) {
       Operand::tma_load(a, ring.tile(), location, ring.full());
       const bool brings_scale = INT8_QK && uniform(warp()) == 0;

@@ -49,7 +49,7 @@ struct Mainloop16Bit : Consumer {
     release_keys(iter.at_last());
     modify_scores(s, iter, known_unmasked || iter.unmasked(), id);
     const PerRow tile_max = scaled_max(s, scores.multiplier(a));
-    const PerRow correction = softmax.update_max(tile_max);
+    const PerRow correction = softmax.update_max(tile_max, iter.true_max);
     p_all_seen = iter.all_seen();
     const PerRow tile_sum = compute_p<true>(s, [&](float sum_so_far) {
       if constexpr (PV_PENDING) {
@@ -125,8 +125,9 @@ struct Mainloop16Bit : Consumer {
   }
 
   // With a huge row max the two kinds of tile round differently, and which kind a row gets depends on its batch.
-  DEVICE bool may_skip_max() const {
-    return LAZY_MAX && !(INVARIANT && any_of_warpgroup(VOTE + id.index, softmax.is_huge(0) | softmax.is_huge(1)));
+  DEVICE bool may_skip_max(const TileIterator& iter) const {
+    if (!LAZY_MAX || iter.true_max) return false;
+    return !(INVARIANT && any_of_warpgroup(VOTE + id.index, softmax.is_huge(0) | softmax.is_huge(1)));
   }
 
   DEVICE bool sees_only_half(const TileIterator& iter) const {
@@ -142,7 +143,7 @@ struct Mainloop16Bit : Consumer {
     else attend_tile<false>(iter, true);
     while (true) {
       ROLLED while (!iter.done()) {
-        if (const int tiles = iter.unmasked_run(); tiles > 0 && may_skip_max()) unmasked_loop(iter, tiles);
+        if (const int tiles = iter.unmasked_run(); tiles > 0 && may_skip_max(iter)) unmasked_loop(iter, tiles);
         else rescale(o, attend_tile<true>(iter, false));
       }
       iter = next_item();

@@ -73,7 +73,7 @@ struct MainloopFewHeads : MainloopWide {
       ScoreFragment s;
       receive(s);
       modify_scores(s, iter, false, own);
-      online_softmax(s, quarter);
+      online_softmax(s, quarter, iter);
       release_metadata();
 
       // O += P V. The tile has come, since S has.

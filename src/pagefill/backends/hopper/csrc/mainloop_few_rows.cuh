@@ -41,7 +41,7 @@ struct MainloopFewRows {
       const float2 theirs = shared(slice).tile_max[lane()];
       tile_max = {fmaxf(tile_max[0], theirs.x), fmaxf(tile_max[1], theirs.y)};
     }
-    const PerRow correction = c.softmax.update_max(tile_max);
+    const PerRow correction = c.softmax.update_max(tile_max, true);
     if (has_keys()) {
       PerRow multiplier = c.scores.multiplier(c.a), row_max = c.softmax.row_max;
       if constexpr (!ALIBI) bound_rounding(multiplier, row_max);

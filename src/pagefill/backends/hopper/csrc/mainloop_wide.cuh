@@ -47,16 +47,17 @@ struct MainloopWide : Consumer {
     return round_p(p, p_fp32, id);
   }
 
-  // Takes a maximum only if P overflows without one, as it always would with ALiBi.
+  // Takes a maximum for the true row max, or if P overflows without one, as it always would with ALiBi.
   // Returns the correction, which `own_o` has had.
   template <int N>
-  DEVICE PerRow online_softmax(const ScoreFragment& s, float (&own_o)[N]) {
+  DEVICE PerRow online_softmax(const ScoreFragment& s, float (&own_o)[N], const TileIterator& iter) {
+    const bool takes_max = MAX_ALWAYS_MOVES || iter.true_max;
     PerRow correction{1, 1};
-    PerRow tile_sum = MAX_ALWAYS_MOVES ? PerRow{} : compute_p(s);
-    if (MAX_ALWAYS_MOVES || __any_sync(ALL_LANES, Softmax::overflowed(tile_sum))) {
-      correction = softmax.update_max(scaled_max(s, scores.multiplier(a)));
+    PerRow tile_sum = takes_max ? PerRow{} : compute_p(s);
+    if (takes_max || __any_sync(ALL_LANES, Softmax::overflowed(tile_sum))) {
+      correction = softmax.update_max(scaled_max(s, scores.multiplier(a)), iter.true_max);
+      scale_rows(own_o, correction);
       tile_sum = compute_p(s);
-      rescale(own_o, correction);
     }
     softmax.update_sum(tile_sum);
     return correction;
@@ -77,7 +78,7 @@ struct MainloopWide : Consumer {
 
       // P = 2^(S - row_max)
       modify_scores(s, iter, unmasked, id);
-      const PerRow correction = online_softmax(s, o);
+      const PerRow correction = online_softmax(s, o, iter);
 
       // O += P V, for the left half of V
       if constexpr (!LATENT) {

@@ -22,6 +22,8 @@ struct Item : Record {
   int head;
 
   DEVICE int prefix() const { return kv_len - q_len; }
+  // Of one new token, or of a group that has mostly such requests.
+  DEVICE bool is_decode() const { return q_len < 2 * max(members, 1); }
   DEVICE int real_rows() const { return q_len * GROUP - first_row; }  // may exceed the tile
 };
 

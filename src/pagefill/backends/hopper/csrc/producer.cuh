@@ -63,6 +63,12 @@ struct MetadataOfKey {
   }
 };
 
+// Where all SMs decode, memory is about 3% slower if they fill their rings with tiles that are on their way. So a stage
+// is left empty. A loop that skips the row max needs no such throttle: it holds each K for a tile longer.
+DEVICE bool is_throttled(const TileIterator& iter) {
+  return V_LAGS_K && !WIDENS && STAGES > 2 && iter.true_max && uniform(decode_workers()) == 0;
+}
+
 // Tiles are loaded in the order in which consumers use them, so a full ring never holds up a tile that is needed
 // sooner. For the 16-bit main loop that puts each V but the block's first after the next K, even the next item's.
 // Queries that stay in shared memory follow the item's first tiles, since their one stage is in use until the item
@@ -90,6 +96,7 @@ DEVICE void produce(const Args& a) {
     if (iter.done()) break;
     const TableRow table(a, item);
     const u32 head = uniform(item.head);
+    const bool throttled = is_throttled(iter);
     if constexpr (KEY_INDICES) wait_for_previous_kernel();  // which may be writing them
     u32 entry = table.look_up(a, iter, 0);
     if (Q_IN_REGISTERS && n > 0) load_queries(a, item, queries);
@@ -103,8 +110,8 @@ DEVICE void produce(const Args& a) {
       const MetadataOfKey key_metadata(a, item, location);
       if (DRAWS_EARLY && iter.at_last()) ticket = draw_ticket(a);
 
-      keys.load(a, location);
-      if (V_LAGS_K ? tiles != 1 : !LATENT) values.load(a, V_LAGS_K ? previous : location);
+      keys.load(a, location, throttled);
+      if (V_LAGS_K ? tiles != 1 : !LATENT) values.load(a, V_LAGS_K ? previous : location, throttled);
       if (TRANSPOSES && tiles > 0) converter.convert_next();  // the V before, while this one is on its way
       previous = location;
       tiles++;

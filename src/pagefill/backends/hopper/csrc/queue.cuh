@@ -63,7 +63,7 @@ struct QueuePlace {
 DEVICE u32 with_faults(const Args& a, u32 word) {
   constexpr u32 FLAGGED = WORD_OF(Record, flagged), KV_LEN = WORD_OF(Record, kv_len);
   const bool has_keys = __shfl_sync(ALL_LANES, word, KV_LEN) > 0;
-  const bool applies = has_keys & !__shfl_sync(ALL_LANES, word, WORD_OF(Record, is_group));
+  const bool applies = has_keys & !__shfl_sync(ALL_LANES, word, WORD_OF(Record, members));
   const u32* faults = a.plan().faults(__shfl_sync(ALL_LANES, word, WORD_OF(Record, request)));
   if (!__any_sync(ALL_LANES, load_if(applies && int(lane()) < header().shares, faults + lane(), 0u))) return word;
   return lane() == FLAGGED ? 1 : lane() >= KV_LEN ? 0 : word;

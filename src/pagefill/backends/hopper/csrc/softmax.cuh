@@ -2,6 +2,9 @@
 //
 // It moves only when a score exceeds it by far. So O is seldom rescaled, and most tiles need no maximum at all: the
 // sum of their P shows afterwards whether one was needed. Short of overflow, O / row_sum is the same either way.
+//
+// But only under the true maximum is a row's largest P exactly 1, with no error from rounding it to 16 bits. That
+// shows in the logprobs of the token itself, and hardly in those of later ones. So decodes take the true one.
 #pragma once
 #include "fragments.cuh"
 
@@ -47,10 +50,10 @@ struct Softmax {
   PerRow row_sum{0, 0};  // this thread's share
 
   // Returns the correction, 2^(old max - new max), by which O must be multiplied.
-  DEVICE PerRow update_max(PerRow tile_max) {
+  DEVICE PerRow update_max(PerRow tile_max, bool true_max = false) {
     PerRow correction;
     UNROLL for (int r = 0; r < 2; r++) {
-      const bool moves = tile_max[r] > row_max[r] + RESCALE_THRESHOLD;
+      const bool moves = tile_max[r] > row_max[r] + (true_max ? 0 : RESCALE_THRESHOLD);
       correction[r] = moves ? exp2_fast(row_max[r] - tile_max[r]) : 1;
       row_max[r] = moves ? tile_max[r] : row_max[r];
       row_sum[r] *= correction[r];
@@ -68,7 +71,8 @@ struct Softmax {
   }
   DEVICE bool is_huge(int r) const { return HUGE_MAX <= fabsf(row_max[r]) && fabsf(row_max[r]) < -NO_MAX; }
   // Whether a tile that took no maximum must be redone with one. P is never negative, so its sum bounds each element.
-  static DEVICE bool overflowed(PerRow tile_sum) { return tile_sum[0] + tile_sum[1] > float(1 << (MAX_LOG2_P - 1)); }
+  // A NaN in one row must not hide the other's overflow.
+  static DEVICE bool overflowed(PerRow tile_sum) { return fmaxf(tile_sum[0], tile_sum[1]) > 1 << (MAX_LOG2_P - 1); }
 };
 
 template <int N>

@@ -1,11 +1,19 @@
 // Steps through an item's key tiles: the sink tokens' tiles, then those from the window's start on.
 #pragma once
-#include "plan.cuh"
+#include "smem.cuh"
+
+// Whether the row max must not lag; softmax.cuh says why. With `key_indices`, a prompt's items look like decodes. A
+// request's own decode is left to lag where there is a decode queue, since the other work wants its SM.
+DEVICE bool needs_true_max(const Item& item) {
+  if constexpr (INVARIANT || KEY_INDICES || FP8_LOOP) return false;
+  return uniform(item.is_decode() & (item.members > 0 | header().decode_workers == 0));
+}
 
 // Its values are the same in every lane, and ptxas is told so.
 struct TileIterator {
   int step, stop, sink_steps, gap, unmasked_start, unmasked_stop, seen_start, kv_len;
   int start, opening;  // the first value of `step`, and the item's step that it stands for
+  bool true_max;
 
   DEVICE explicit TileIterator(const Item& item)
       : step(uniform(item.first_step)),
@@ -15,7 +23,8 @@ struct TileIterator {
         unmasked_start(WINDOW || RULE != NONE ? uniform(item.unmasked_start) : 0),
         unmasked_stop(uniform(item.unmasked_stop)),
         seen_start(WINDOW ? uniform(item.seen_start) : 0),
-        kv_len(uniform(item.kv_len)) {
+        kv_len(uniform(item.kv_len)),
+        true_max(needs_true_max(item)) {
     // If two tiles at the end need a mask, some rows see nothing of the last, and would get no row max from it.
     const bool last_tile_first = LAST_TILE_FIRST && stop - 1 + gap == unmasked_stop;
     opening = last_tile_first ? stop - 1 : step;

@@ -44,7 +44,7 @@ def load_item(plan: tl.tensor, record: tl.tensor, head: tl.tensor) -> Item:
     if anywhere(tl.load(plan + HEADER.CHECKER_FAULTS + lane) != 0):
         shares = tl.load(plan + HEADER.SHARES)
         faults = plan + tl.load(plan + HEADER.FAULTS_AT) + tl.load(record + RECORD.REQUEST) * shares
-        applies = (kv_len > 0) & (tl.load(record + RECORD.IS_GROUP) == 0)
+        applies = (kv_len > 0) & (tl.load(record + RECORD.MEMBERS) == 0)
         flagged |= anywhere(tl.load(faults + lane, (lane < shares) & applies, other=0))
     return Item(record, head, q_start, q_len, tl.where(flagged, 0, kv_len), base, flagged)
 
@@ -68,7 +68,7 @@ def rows_of_item(plan: tl.tensor, item: Item, B: tl.constexpr) -> PackedRows:
     row = tl.load(item.record + RECORD.FIRST_ROW) + tl.arange(0, B.tile_rows)
     rows = packed_rows(row, item.q_start, item.q_len, item.head, B)
     listed = plan + tl.load(plan + HEADER.LISTED_AT) + rows.token * LISTED.WORDS
-    token = tl.load(listed + LISTED.TOKEN, tl.load(item.record + RECORD.IS_GROUP) != 0, other=rows.token)
+    token = tl.load(listed + LISTED.TOKEN, tl.load(item.record + RECORD.MEMBERS) != 0, other=rows.token)
     return PackedRows(rows.real, rows.index, token, rows.q_head)
 
 
