@@ -1,5 +1,6 @@
 """An MLA layer's call over each of vLLM's latent caches. tests/engines runs it in vLLM."""
 
+import itertools
 import json
 from types import SimpleNamespace as Names
 
@@ -69,4 +70,6 @@ def test_warm_builds_both_forms(tmp_path, monkeypatch, topk, cache):
     keys = [job.name for job in jobs if job.is_attention]
     latent = [key for key in keys if "head=576/512 group=16" in key]
     assert latent and all(("key_indices" in key) == bool(topk) for key in latent)
-    assert ["not_causal" in key for key in keys if "head=192/128" in key] == [False, True]
+    projected = sorted(("not_causal" in key, "/float32" in key) for key in keys if "head=192/128" in key)
+    assert projected == sorted(itertools.product([False, True], {False, not topk}))
+    assert any("merge" in job.name for job in jobs) == (not topk)

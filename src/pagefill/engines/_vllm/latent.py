@@ -87,17 +87,27 @@ class Latent(NamedTuple):
             batch = Batch.from_block_table(integers(2), integers(1, _PAGES), integers(1))
             return self.attend(q, k, v, batch, scales, causal=causal)
 
-        def prefill(causal: bool) -> object:
-            q, k, v = (meta(_TOKENS, self.heads, self.prefill_sizes[n]) for n in (0, 0, 1))
+        def projected(n: int, dtype: torch.dtype = self.dtype) -> torch.Tensor:
+            return meta(_TOKENS, self.heads, self.prefill_sizes[n], dtype=dtype)
+
+        def prefill(causal: bool, dtype: torch.dtype) -> object:
+            (q, k, v), batch = map(projected, (0, 0, 1)), Batch.from_varlen(integers(2))
             return pagefill.attention(
-                q, k, v, Batch.from_varlen(integers(2)), causal=causal, invariant=self.invariant
+                q, k, v, batch, causal=causal, out=projected(1, dtype), invariant=self.invariant
             )
+
+        def merge() -> object:
+            lse = meta(_TOKENS, self.heads, dtype=torch.float32)
+            return pagefill.merge([projected(1, torch.float32)] * 2, [lse] * 2, out=projected(1))
 
         queries: list[Query] = [whole] if self.fp8_queries else [parts, whole]  # some models join the parts
         for q in queries:
             for causal in {True, not self.non_causal}:
                 yield functools.partial(decode, q, causal)
-        yield from (functools.partial(prefill, causal) for causal in (True, False))
+        yield from (functools.partial(prefill, causal, self.dtype) for causal in (True, False))
+        if not self.topk:  # the parts of a prompt over a cached prefix
+            yield from (functools.partial(prefill, causal, torch.float32) for causal in (True, False))
+            yield merge
 
 
 def joined_keys(projected: torch.Tensor, rotary: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,9 @@ Decodes and short prompts attend over the latent cache in place. For longer prom
 vectors to whole keys, a chunk of the cached prefix at a time, and calls `Prefill`.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar, cast
 
 import torch
@@ -26,7 +28,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import (
     register_mla_prefill_backend,
 )
 
-from pagefill import Batch, attention, env
+from pagefill import Batch, attention, env, merge
 from pagefill.engines._startup import announce, finish_builds, start_builds
 from pagefill.engines._vllm.backend import Declarations
 from pagefill.engines._vllm.latent import CACHE_NAMES, PACKED, PAGE_SIZE, Latent, Query, joined_keys
@@ -41,6 +43,7 @@ class Prefill(MLAPrefillBackend):
     """The layers of a cache group share one, and so its batches."""
 
     supported_dtypes: ClassVar = Declarations.supported_dtypes
+    _keeps_fp32 = False
 
     @staticmethod
     def get_name() -> str:
@@ -72,14 +75,34 @@ class Prefill(MLAPrefillBackend):
         if not return_softmax_lse:
             alone: torch.Tensor = attention(q, k, v, self._new, out=out, **self._options)
             return alone
-        out, lse = attention(q, k, v, self._new, out=out, return_lse=True, **self._options)
-        return out, lse.T.contiguous()
+        return self._part(q, k, v, self._new, out, causal=True)
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        batch = self._chunks[chunk.index]
-        out, lse = attention(q, k, v, batch, causal=False, out=out, return_lse=True, **self._options)
+        return self._part(q, k, v, self._chunks[chunk.index], out, causal=False)
+
+    @contextlib.contextmanager
+    def parts_in_fp32(self) -> Iterator[None]:
+        """vLLM's own layers merge only parts that have the dtype of their output."""
+        self._keeps_fp32 = True
+        try:
+            yield
+        finally:
+            self._keeps_fp32 = False
+
+    def _part(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        batch: Batch,
+        out: torch.Tensor | None,
+        causal: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if out is None and self._keeps_fp32:
+            out = q.new_empty(*q.shape[:2], v.shape[2], dtype=torch.float32)
+        out, lse = attention(q, k, v, batch, causal=causal, out=out, return_lse=True, **self._options)
         return out, lse.T.contiguous()
 
 
@@ -152,6 +175,37 @@ class LatentImpl(LatentLayer, MLACommonImpl):
     ) -> tuple[torch.Tensor, None]:
         (k, v), batch = self.views(kv_c_and_k_pe_cache), attn_metadata.decode.batch
         return self.kind.attend(q, k, v, batch, layer, scale=self.scale, causal=attn_metadata.causal), None
+
+    def forward_mha(
+        self,
+        q: torch.Tensor,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: Any,
+        k_scale: torch.Tensor,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+    ) -> None:
+        """vLLM's own copies a fresh prompt's result, and rounds each part of one over a cached prefix."""
+        prefill, cached = attn_metadata.prefill, (kv_c_and_k_pe_cache, attn_metadata, k_scale)
+        backend = prefill.prefill_backend
+        if not isinstance(backend, Prefill) or prefill.q_data_type != q.dtype or output_scale is not None:
+            super().forward_mha(q, kv_c_normed, k_pe, *cached, output, output_scale)
+            return
+        out = output.view(-1, self.num_heads, self.v_head_dim)
+        if prefill.chunked_context is None:
+            backend.run_prefill_new_tokens(q, *self._projected(kv_c_normed, k_pe), False, out)
+            return
+        with backend.parts_in_fp32():
+            new, new_lse = backend.run_prefill_new_tokens(q, *self._projected(kv_c_normed, k_pe), True)
+            prefix, prefix_lse = self._compute_prefill_context(q, *cached)
+        merge([prefix, new], [prefix_lse.T, new_lse.T], out=out)
+
+    def _projected(self, latent: torch.Tensor, rotary: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        both = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
+        k, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
+        return self._concat_k_nope_k_pe(k, rotary), v
 
 
 @dataclasses.dataclass

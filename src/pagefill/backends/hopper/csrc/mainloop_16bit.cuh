@@ -11,7 +11,11 @@ struct Mainloop16Bit : Consumer {
   PFragment p;      // of the tile whose P V is still pending
   bool p_all_seen;  // `all_seen()` of that tile
 
-  DEVICE void issue_pending_pv() { issue_pv<true>(o, p, values.tile(), id.first_column()); }
+  DEVICE void issue_pending_pv(bool all_seen) {
+    values.wait_full();
+    fence_cp_async<CONVERTS_VALUES>(all_seen);
+    issue_pv<true>(o, p, values.tile(), id.first_column());
+  }
 
   // p = 2^(S - row_max). Returns this thread's share of the tile's row sum.
   // `p` is not free until the pending P V has ended, so as many exponentials as take that long come first. Then
@@ -28,40 +32,39 @@ struct Mainloop16Bit : Consumer {
     return round_p(p, s, id);
   }
 
-  // Any tile, or only its first KEYS if no row here sees the others. Returns O's correction.
+  // Any tile, or only its first KEYS if no row here sees the others.
   template <bool PV_PENDING, int KEYS = TILE_KEYS>
-  DEVICE PerRow attend_tile(TileIterator& iter, bool first_tile) {
+  DEVICE void attend_tile(TileIterator& iter, bool first_tile, bool known_unmasked = false) {
     float s[KEYS / 2];
-    if constexpr (PV_PENDING) wait_both_full(keys, values);
-    else keys.wait_full();
-    fence_cp_async<CONVERTS_KEYS>(iter.all_seen() && (!PV_PENDING || p_all_seen));
+    keys.wait_full();
+    fence_cp_async<CONVERTS_KEYS>(known_unmasked || iter.all_seen());
     take_turn(first_tile);
     issue_qk(s, queries, keys.tile(), id);
-    if constexpr (PV_PENDING) issue_pending_pv();
+    if constexpr (PV_PENDING) issue_pending_pv(p_all_seen);
     pass_turn(first_tile);
     wgmma_wait<PV_PENDING>(s);
-    return online_softmax<PV_PENDING>(s, iter);
+    online_softmax<PV_PENDING>(s, iter, first_tile, known_unmasked);
   }
 
-  // The usual step, with a mask and a maximum. Returns O's correction.
+  // The usual step, with a mask and a maximum. At an item's first tile, O is zero or still the last item's.
   template <bool PV_PENDING, int N>
-  DEVICE PerRow online_softmax(float (&s)[N], TileIterator& iter, bool known_unmasked = false) {
+  DEVICE void online_softmax(float (&s)[N], TileIterator& iter, bool first_tile, bool known_unmasked) {
     release_keys(iter.at_last());
     modify_scores(s, iter, known_unmasked || iter.unmasked(), id);
     const PerRow tile_max = scaled_max(s, scores.multiplier(a));
     const PerRow correction = softmax.update_max(tile_max, iter.true_max);
-    p_all_seen = iter.all_seen();
+    p_all_seen = known_unmasked || iter.all_seen();
     const PerRow tile_sum = compute_p<true>(s, [&](float sum_so_far) {
       if constexpr (PV_PENDING) {
         force_evaluation(sum_so_far);
         wgmma_wait<0>(o);
         values.release();
       }
+      if (!first_tile) rescale(o, correction);
     });
     softmax.update_sum(tile_sum);
     release_metadata();
     iter.step++;
-    return correction;
   }
 
   // A run of unmasked tiles, with no mask and no maximum. A tile's sum shows afterwards whether its P overflowed, so
@@ -91,9 +94,7 @@ struct Mainloop16Bit : Consumer {
       softmax.update_sum(tile_sum);
 
       // O += P(j - 1) V(j - 1)
-      values.wait_full();
-      fence_cp_async<CONVERTS_VALUES>(true);
-      issue_pending_pv();
+      issue_pending_pv(true);
 
       // Meanwhile, P(j) = 2^(S(j) - row_max).
       wgmma_wait<1>(s);
@@ -121,7 +122,7 @@ struct Mainloop16Bit : Consumer {
     iter.step--;
     issue_qk(s, queries, keys.tile(), id);
     wgmma_wait<0>(s);
-    rescale(o, online_softmax<false>(s, iter, true));
+    online_softmax<false>(s, iter, false, true);
   }
 
   // With a huge row max the two kinds of tile round differently, and which kind a row gets depends on its batch.
@@ -143,8 +144,14 @@ struct Mainloop16Bit : Consumer {
     else attend_tile<false>(iter, true);
     while (true) {
       ROLLED while (!iter.done()) {
-        if (const int tiles = iter.unmasked_run(); tiles > 0 && may_skip_max(iter)) unmasked_loop(iter, tiles);
-        else rescale(o, attend_tile<true>(iter, false));
+        const int tiles = iter.unmasked_run();
+        if (tiles > 0 && may_skip_max(iter)) {
+          unmasked_loop(iter, tiles);
+        } else if (tiles > 0 && !LAZY_MAX) {
+          ROLLED for (int n = 0; n < tiles; n++) attend_tile<true>(iter, false, true);
+        } else {
+          attend_tile<true>(iter, false);
+        }
       }
       iter = next_item();
       if (iter.done() || !has_rows()) break;
@@ -158,9 +165,7 @@ struct Mainloop16Bit : Consumer {
     }
 
     // Drain the pipeline.
-    values.wait_full();
-    fence_cp_async<CONVERTS_VALUES>(p_all_seen);
-    issue_pending_pv();
+    issue_pending_pv(p_all_seen);
     wgmma_wait<0>(o);
     values.release();
     epilogue(a, item_slot(item_index - 1), id, o, softmax);

@@ -66,7 +66,7 @@ struct MetadataOfKey {
 // Where all SMs decode, memory is about 3% slower if they fill their rings with tiles that are on their way. So a stage
 // is left empty. A loop that skips the row max needs no such throttle: it holds each K for a tile longer.
 DEVICE bool is_throttled(const TileIterator& iter) {
-  return V_LAGS_K && !WIDENS && STAGES > 2 && iter.true_max && uniform(decode_workers()) == 0;
+  return LAZY_MAX && !WIDENS && iter.true_max && uniform(decode_workers()) == 0;
 }
 
 // Tiles are loaded in the order in which consumers use them, so a full ring never holds up a tile that is needed

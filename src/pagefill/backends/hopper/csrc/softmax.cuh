@@ -4,7 +4,7 @@
 // sum of their P shows afterwards whether one was needed. Short of overflow, O / row_sum is the same either way.
 //
 // But only under the true maximum is a row's largest P exactly 1, with no error from rounding it to 16 bits. That
-// shows in the logprobs of the token itself, and hardly in those of later ones. So decodes take the true one.
+// shows in the logprobs of the token itself, and hardly in those of later ones. So above all, decodes take the true one.
 #pragma once
 #include "fragments.cuh"
 

@@ -5,7 +5,9 @@
 // Whether the row max must not lag; softmax.cuh says why. With `key_indices`, a prompt's items look like decodes. A
 // request's own decode is left to lag where there is a decode queue, since the other work wants its SM.
 DEVICE bool needs_true_max(const Item& item) {
-  if constexpr (INVARIANT || KEY_INDICES || FP8_LOOP) return false;
+  if constexpr (INVARIANT || FP8_LOOP) return false;
+  if constexpr (V_LAGS_K && !LAZY_MAX) return true;  // every tile takes a maximum anyway
+  if constexpr (KEY_INDICES) return false;
   return uniform(item.is_decode() & (item.members > 0 | header().decode_workers == 0));
 }
 
