@@ -13,7 +13,7 @@ from pagefill.backends.hopper.tiling import Tiling, choose_tiling
 from pagefill.backends.hopper.tma import TmaLoads, choose_tma_loads
 from pagefill.jit.nvrtc import Program
 from pagefill.jit.structs import U32, Struct, cuda_source, fields, make_struct
-from pagefill.planner.plan_format import Header, Listed, Merge, Record, RowMask
+from pagefill.planner.plan_format import Header, Listed, Merge, Record, RowMask, row_merge_rows
 from pagefill.spec.cache import VECTOR_BYTES, dtype_name
 from pagefill.spec.problem import Problem
 from pagefill.spec.table import Form, Rule
@@ -48,6 +48,7 @@ class Build(NamedTuple):
     head_size: int
     value_size: int
     group: int
+    row_merge_rows: int
 
     form: Form
     vectorized: bool
@@ -113,6 +114,7 @@ def _describe_build(problem: Problem, tiling: Tiling, boxes: TmaLoads | None) ->
         head_size=cache.head_size,
         value_size=cache.value_size,
         group=problem.group,
+        row_merge_rows=row_merge_rows(problem.group, tiling.tile_rows),
         form=problem.form,
         vectorized=vectorized,
         page_size=cache.page_size,

@@ -87,18 +87,16 @@ class Latent(NamedTuple):
             batch = Batch.from_block_table(integers(2), integers(1, _PAGES), integers(1))
             return self.attend(q, k, v, batch, scales, causal=causal)
 
-        def projected(n: int, dtype: torch.dtype = self.dtype) -> torch.Tensor:
-            return meta(_TOKENS, self.heads, self.prefill_sizes[n], dtype=dtype)
+        k_shape, v_shape = ((_TOKENS, self.heads, size) for size in self.prefill_sizes)
 
         def prefill(causal: bool, dtype: torch.dtype) -> object:
-            (q, k, v), batch = map(projected, (0, 0, 1)), Batch.from_varlen(integers(2))
-            return pagefill.attention(
-                q, k, v, batch, causal=causal, out=projected(1, dtype), invariant=self.invariant
-            )
+            q, k, v, out = meta(*k_shape), meta(*k_shape), meta(*v_shape), meta(*v_shape, dtype=dtype)
+            batch = Batch.from_varlen(integers(2))
+            return pagefill.attention(q, k, v, batch, causal=causal, out=out, invariant=self.invariant)
 
         def merge() -> object:
-            lse = meta(_TOKENS, self.heads, dtype=torch.float32)
-            return pagefill.merge([projected(1, torch.float32)] * 2, [lse] * 2, out=projected(1))
+            part, lse = meta(*v_shape, dtype=torch.float32), meta(*v_shape[:2], dtype=torch.float32)
+            return pagefill.merge([part] * 2, [lse] * 2, out=meta(*v_shape))
 
         queries: list[Query] = [whole] if self.fp8_queries else [parts, whole]  # some models join the parts
         for q in queries:

@@ -55,7 +55,7 @@ DEVICE MergeShare note_finish(const Args& a) {
 // What the merge needs of the plan. The wait empties L1, so before it the first merges are copied to the queries'
 // stage, which is free by then.
 struct Merges {
-  static constexpr u32 COPIED = 128, ROW_MERGE_ROWS = gcd(GROUP, TILE_ROWS);
+  static constexpr u32 COPIED = 128;
   u32 tiles, tile_rows, rows;
   const Merge* all;
   Merge* copies;
@@ -80,8 +80,8 @@ struct MergedRow {
   DEVICE MergedRow(const Merges& merges, u32 index) {
     of_tile = index < merges.tile_rows;
     const u32 later = index - merges.tile_rows;
-    offset = of_tile ? index / merges.tiles : later % Merges::ROW_MERGE_ROWS;
-    const u32 number = of_tile ? index - offset * merges.tiles : merges.tiles + later / Merges::ROW_MERGE_ROWS;
+    offset = of_tile ? index / merges.tiles : later % ROW_MERGE_ROWS;
+    const u32 number = of_tile ? index - offset * merges.tiles : merges.tiles + later / ROW_MERGE_ROWS;
     merge = (of_tile && number < Merges::COPIED ? merges.copies : merges.all)[number];
   }
   DEVICE u32 partial_row(const Merges& merges, int part) const {

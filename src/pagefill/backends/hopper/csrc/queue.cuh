@@ -13,7 +13,6 @@ DEVICE void copy_header(const Args& a) {
   __syncwarp();
 }
 
-DEVICE int decode_workers() { return header().decode_workers; }
 DEVICE int decode_items(const Args& a) { return header().decode_records * a.kv_heads; }
 DEVICE bool starts_on_decodes() { return int(blockIdx.x) < decode_workers(); }
 

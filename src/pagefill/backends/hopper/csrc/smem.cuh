@@ -94,6 +94,7 @@ DEVICE int& any_fault() { return in_shared<int>(shared_base() + ANY_FAULT); }
 // a read of the header itself would take as long as one of K.
 constexpr int HEADER = ANY_FAULT + 4, HEADER_WORDS = WORD_OF(Header, unused);
 DEVICE Header& header() { return in_shared<Header>(shared_base() + HEADER); }
+DEVICE int decode_workers() { return header().decode_workers; }
 
 constexpr int FACTORS = round_up(HEADER + 4 * HEADER_WORDS, INT8_QK ? 16 : 4);  // see scores.cuh and scores_int8.cuh
 constexpr int FACTORS_BYTES = INT8_QK ? TILE_ROWS * 8 : CONSUMERS == 3 ? TILE_ROWS * 4 : 0;

@@ -8,7 +8,7 @@ DEVICE bool needs_true_max(const Item& item) {
   if constexpr (INVARIANT || FP8_LOOP) return false;
   if constexpr (V_LAGS_K && !LAZY_MAX) return true;  // every tile takes a maximum anyway
   if constexpr (KEY_INDICES) return false;
-  return uniform(item.is_decode() & (item.members > 0 | header().decode_workers == 0));
+  return uniform(item.is_decode() & (item.members > 0 | decode_workers() == 0));
 }
 
 // Its values are the same in every lane, and ptxas is told so.
